@@ -1,0 +1,1 @@
+"""Tune a vision-language model, merge its best checkpoints, and compare the runs."""

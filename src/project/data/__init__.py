@@ -1,0 +1,1 @@
+"""Rows, file formats, images, collators and the embedded sets."""

@@ -1,0 +1,1 @@
+"""Merging checkpoints from their files, without a model."""

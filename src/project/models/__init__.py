@@ -1,0 +1,1 @@
+"""Backbones, their profiles, vision features, and the objects that users load."""

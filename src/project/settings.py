@@ -1,0 +1,29 @@
+"""The base of every settings class.
+
+Each layer declares its settings in a `settings` module that imports no torch, so that a whole config is checked at once.
+"""
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+
+class Settings(BaseModel):
+    """Frozen, checked values. An unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+def describe(error: ValidationError) -> str:
+    """One line for each bad value: its key as the user types it, what it is, and what it should be."""
+    lines = []
+    for problem in error.errors():
+        key = ".".join(str(part) for part in problem["loc"])
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if problem["type"] == "extra_forbidden":
+            lines.append(f"{key} is not a setting. Remove it.")
+        elif problem["type"] == "missing":
+            lines.append(f"{key} is missing.")
+        elif isinstance(problem["input"], dict):
+            lines.append(reason)
+        else:
+            lines.append(f"{key}={problem['input']!r}: {reason}.")
+    return "\n".join(lines)

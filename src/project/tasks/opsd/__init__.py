@@ -1,0 +1,1 @@
+"""On-policy self-distillation from a teacher with privileged context."""

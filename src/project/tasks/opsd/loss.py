@@ -1,0 +1,64 @@
+"""The distillation loss and its backward pass, in memory that doesn't grow with tokens × vocabulary."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from project.tasks.opsd.divergence import Divergence
+
+LOGITS_PER_CHUNK = 2**23
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Detached and unscaled, in fp32."""
+
+    loss: Tensor  # the sum over positions
+    entropy: Tensor  # the student's, at the loss temperature, summed over positions
+    losses: Tensor  # (positions,)
+
+
+def _unscaled(loss: Tensor) -> Tensor:
+    return loss
+
+
+def backward_in_chunks(
+    hidden: Tensor,
+    head: Callable[[Tensor], Tensor],
+    teacher_hidden: Tensor,
+    teacher_head: Callable[[Tensor], Tensor],
+    tokens: Tensor,
+    divergence: Divergence,
+    *,
+    scale: Callable[[Tensor], Tensor] = _unscaled,
+    positions_per_chunk: int | None = None,
+) -> Totals:
+    """Add the gradient of scale(sum of losses) to `head` and to whatever made `hidden`; with grad mode off, only score.
+
+    `hidden` and `teacher_hidden` are the (positions, width) states that predict `tokens` (positions,), and each head
+    turns its side's states into logits. The model below `hidden` gets one backward pass, however many chunks there
+    are. `scale` is applied to each chunk's sum, so it must be linear, as a loss scaler or a division is.
+    """
+    losses, entropies = torch.zeros(2, len(hidden), dtype=torch.float32, device=hidden.device)
+    if len(hidden) == 0:
+        return Totals(losses.sum(), entropies.sum(), losses)
+    trains_model = hidden.requires_grad and torch.is_grad_enabled()
+    size = positions_per_chunk or max(1, LOGITS_PER_CHUNK // head(hidden[:1].detach()).shape[-1])
+    gradients = []
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        states = hidden[chunk].detach().requires_grad_(trains_model)
+        logits = head(states)
+        with torch.no_grad():
+            teacher_logits = teacher_head(teacher_hidden[chunk])
+        chunk_losses = divergence(logits, teacher_logits, tokens[chunk])
+        if chunk_losses.requires_grad:
+            scale(chunk_losses.sum()).backward()
+        if states.grad is not None:
+            gradients.append(states.grad)
+        losses[chunk], entropies[chunk] = chunk_losses.detach(), divergence.entropy(logits)
+    if trains_model:
+        hidden.backward(torch.cat(gradients))
+    return Totals(losses.sum(), entropies.sum(), losses)

@@ -1,0 +1,328 @@
+"""Scoring a generated answer, and auditing text for what it gives away.
+
+Finding the gold somewhere in a completion would reward listing every option. So one answer is picked without looking
+at the gold, and it counts only if it is the gold, or a sentence of a known shape that asserts it. All else is wrong.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import accumulate, pairwise
+
+from project.tasks.opsd.normalise import Words, clauses, number, words
+
+RELAXED_TOLERANCE = Decimal("0.05")
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_LINKS = _set("is are was were be has have had equals = shows contains says reads see 是 为 為 有 は")
+# What may stand between the link and the answer.
+_LEAD_INS = _set(
+    "color colour colored coloured in on at of to equal total option choice letter number called "
+    "exactly clearly about approximately around ~ ≈"
+)
+# Words that never are an answer of their own, when they stand beside one.
+_FILLER = _LINKS | _set(
+    "the a an it this that there they i we of in on at to for by with than here total all color colour colored "
+    "coloured one bar bars line image picture photo chart graph figure shown answer correct option explanation 的 で す"
+)
+_NEGATIONS = _set("not no never neither nor none nothing without except wrong incorrect false 不 没 沒 非 无 無")
+_JOINS = _set("and but also & 和 与 と")
+_DOUBT = re.compile(
+    r"(?<!\S)(?:or|either|maybe|perhaps|possibly|probably|likely|unlikely|might|may|could|guess|if|unless|whether|doubt"
+    r"|unsure|unclear|uncertain|actually|wait|instead|sorry|no idea|not (?:sure|certain|know|tell|think)"
+    r"|或|可 能|也 许|大 概|还 是|か も|多 分|ま せ ん|な い)(?!\S)"
+)
+# After a number, these change its value, where other words only name its unit.
+_MULTIPLIERS = _set(
+    "hundred thousand million billion trillion k m b bn mn dozen half halves thirds quarters fourths fifths tenths "
+    "squared cubed pi π plus minus point 十 百 千 万 亿"
+)
+_VERDICTS = _set("yes no true false")
+
+_MARKER = re.compile(
+    r"(?:\banswer[*_ ]*[:：]|\banswer is\b(?! an?\s*$)[*_ ]*:?|^#+ *(?:final )?answer *$|答案(?:[是为][:：]?|[:：]))"
+    r"[*_]*\s*(?=[^\s*_]|[*_]+[^\s*_])",
+    re.IGNORECASE | re.MULTILINE,
+)
+_BOX = re.compile(r"\\boxed\s*\{")
+_SENTENCE_END = re.compile(
+    r"(?<=[.!?])(?<!\b(?:St|Mr|Ms|Dr|Mt|vs)\.)(?<!\bMrs\.)(?<!\.[A-Za-z]\.)(?<!^[A-J]\.)\s+"
+    r"|(?<=[。！？])|(?<![:\s])\s*\n\s*"
+)
+_PREAMBLE = re.compile(
+    r"(?i)(?:let\b|sure\b|okay\b|to (?:find|answer|determine)\b|th\w+ (?:bar )?(?:chart|graph) shows)"
+)
+_NUMBERING = re.compile(r"^\s*1[.)] +(?=\S)")
+_CONCLUSION = re.compile(r"(?i)(?:^|, )(?:so|therefore|thus|hence),? ")
+_REASON = re.compile(r"(?i),? (?:because|since)\b|, (?:which|as|with)\b")
+_CHOICE = re.compile(r"(?<![\w.])\(?([A-J])[).:]\**(?:\s+|$)")
+_CITATION = re.compile(
+    r"\breference (?:answer|solution|reasoning)\b|\bground[- ]truth\b|\bprivileged (?:context|information)\b"
+    r"|\b(?:according to|based on|stated in) the (?:provided |given )?reference\b(?! (?:line|point|frame|number))"
+    r"|\bthe reference (?:says|states|gives)\b|\b(?:provided|given) (?:solution|reasoning)\b"
+    r"|\b(?:the|this|your|provided|given) hints?\b(?! of)|\bhint:|\bvisual facts?\b"
+    r"|\b(?:cropped|zoomed(?:[- ]in)?) (?:image|region|view|area|picture)\b|\b(?:second|2nd) (?:image|picture)\b"
+    r"|\b(?:in|from) the crop\b(?=\s*(?:[,.]|$))|\bthe crop shows\b|\bevidence (?:region|crop)\b",
+    re.IGNORECASE,
+)
+
+
+class Rivals:
+    """A split's gold answers, indexed once, so that a look-up doesn't depend on how many there are."""
+
+    def __init__(self, answers: Iterable[str] = ()) -> None:
+        self._golds = {gold for answer in answers if not _FILLER.issuperset(gold := _gold(answer))}
+        self._lengths = {len(gold) for gold in self._golds}
+
+    def named_in(self, text: Words) -> set[Words]:
+        """The gold answers that occur in `text`."""
+        return {part for length in self._lengths for _, part in _windows(text, length) if part in self._golds}
+
+
+def extract(completion: str) -> str:
+    """The one answer that a completion gives: what the last `Answer:` or `\\boxed{}` holds, or else one sentence."""
+    return _read(completion).answer
+
+
+def is_right(
+    completion: str,
+    accepted: Sequence[str],
+    *,
+    relaxed: bool = False,
+    rivals: Rivals | Collection[str] = (),
+    question: str = "",
+) -> bool:
+    """Whether the completion commits to one of the accepted answers.
+
+    `relaxed` allows a number to be 5% off. `rivals` are the split's gold answers, this row's among them or not: naming
+    another beside the gold is a hedge, unless the question names it too. Build `Rivals` once to score many rows.
+    """
+    golds = [gold for answer in accepted if (gold := _gold(answer))]
+    if completion.strip() in {answer.strip() for answer in accepted} - {""}:
+        return True
+    key = _Key(golds, relaxed, rivals if isinstance(rivals, Rivals) else Rivals(rivals), words(question))
+    if words(completion) in golds and not completion.rstrip().endswith("?"):
+        return True
+    reading = _read(completion)
+    return not _backs_away(reading, key) and _states_gold(reading.answer, key)
+
+
+def mentions(text: str, answer: str) -> bool:
+    """Whether `text` holds the answer as whole words, in any spelling: "1" is in "one bar", but not in "1.5"."""
+    return _contains(words(text), _gold(answer))
+
+
+def cites_reference(completion: str) -> bool:
+    """Whether a completion refers to something that only the teacher is shown."""
+    return _CITATION.search(completion) is not None
+
+
+# Picking the answer
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """A completion's answer, and the text around it that could take it back."""
+
+    answer: str
+    frame: str = ""  # the rest of the clause that holds the marker
+    later: tuple[str, ...] = ()  # the sentences after the answer
+    marked: bool = False
+
+
+def _read(completion: str) -> _Reading:
+    markers, boxes = list(_MARKER.finditer(completion)), list(_boxes(completion))
+    if boxes and (not markers or boxes[-1][1] > markers[-1].end()):
+        return _read_box(completion, boxes)
+    if markers:
+        answer, *later = _sentences(completion[markers[-1].end() :])
+        frame = _last_clause(completion[: markers[-1].start()])
+        return _Reading(_bare(answer), frame, tuple(later[:1]), marked=True)
+    sentences = _sentences(_NUMBERING.sub("", completion))
+    conclusions = [n for n, sentence in enumerate(sentences) if _CONCLUSION.search(sentence)]
+    plain = [n for n, sentence in enumerate(sentences) if not _PREAMBLE.match(sentence)]
+    chosen = (conclusions[-1:] or plain or [0])[0]
+    return _Reading(_bare(_CONCLUSION.split(sentences[chosen])[-1]), later=tuple(sentences[chosen + 1 :]))
+
+
+def _read_box(completion: str, boxes: list[tuple[int, int, str]]) -> _Reading:
+    """The last box. Different boxes in its sentence are a list, and are read as one."""
+    start, end, _ = boxes[-1]
+    listed = [content for box, _, content in boxes if not _SENTENCE_END.search(completion, box, start)]
+    after, *later = _SENTENCE_END.split(completion[end - 1 :])
+    frame = f"{_last_clause(completion[:start])} {after[1:]}"
+    next_items = re.findall(r"^\}[$\s]*(?:,|and\b)(.+)", after)
+    return _Reading(", ".join(dict.fromkeys(listed)), frame, (*next_items, *later[:1]), marked=True)
+
+
+def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
+    """The start, end and content of each `\\boxed{}` that is closed."""
+    for box in _BOX.finditer(text):
+        depths = accumulate((char == "{") - (char == "}") for char in text[box.end() :])
+        close = next((n for n, depth in enumerate(depths, box.end()) if depth < 0), None)
+        if close is not None:
+            yield box.start(), close + 1, text[box.end() : close].strip()
+
+
+def _sentences(text: str) -> list[str]:
+    return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence] or [""]
+
+
+def _last_clause(text: str) -> str:
+    return re.split(r"[.!?,;]\s|[\n。，]", text)[-1]
+
+
+def _bare(sentence: str) -> str:
+    return sentence.lstrip("*_` \n").rstrip("*_`.。! \n")
+
+
+def _gold(answer: str) -> Words:
+    reading = _read(answer) if _MARKER.search(answer) or _BOX.search(answer) else _Reading(answer)
+    return words(reading.answer)
+
+
+# Judging it
+
+
+@dataclass(frozen=True)
+class _Key:
+    """What one row is marked against."""
+
+    golds: list[Words]
+    relaxed: bool
+    rivals: Rivals
+    question: Words
+
+    def accepts(self, said: Words) -> bool:
+        return said in self.golds or (self.relaxed and any(_is_near(said, gold) for gold in self.golds))
+
+    def has_rival(self, text: Words) -> bool:
+        return any(
+            not self.accepts(rival) and not any(_contains(known, rival) for known in [self.question, *self.golds])
+            for rival in self.rivals.named_in(text)
+        )
+
+    def is_familiar(self, text: Words) -> bool:
+        """Whether `text` adds nothing to the question."""
+        return all(word in _FILLER or word in self.question for word in text)
+
+
+def _backs_away(reading: _Reading, key: _Key) -> bool:
+    """Whether the text around the answer doubts it, denies it or offers another."""
+    frame = words(reading.frame)
+    if "?" in reading.answer + reading.frame or "？" in reading.answer or _doubts(frame) or _NEGATIONS & set(frame):
+        return True
+    return any(
+        _retracts(sentence, key) or (not reading.marked and key.has_rival(words(sentence)))
+        for sentence in reading.later
+        if not key.accepts(words(sentence))
+    )
+
+
+def _retracts(sentence: str, key: _Key) -> bool:
+    """Whether a sentence after the answer is a second thought, or a list's next item."""
+    said = words(sentence)
+    if not said or re.fullmatch(r"The \w+", sentence):  # only the start of one that was cut off
+        return False
+    is_item = (len(said) == 1 and said[0] not in _FILLER) or _CHOICE.match(sentence) is not None
+    denies = any(_contains(said, gold) and _NEGATIONS & (set(said) - set(gold)) for gold in key.golds)
+    return is_item or denies or _doubts(said) or said[0] in _NEGATIONS | _JOINS
+
+
+def _states_gold(answer: str, key: _Key) -> bool:
+    if key.accepts(words(answer)):
+        return True
+    if choice := _CHOICE.match(answer):
+        text = answer[choice.end() :]
+        is_alone = not _CHOICE.search(text) and not _doubts(words(text))
+        return is_alone and (key.accepts(words(choice[1])) or _states_gold(text, key))
+    claim, *reasons = _REASON.split(answer)
+    reason = words(" ".join(reasons))
+    # A final lower-case "a" is an article that was cut off, not the choice A.
+    claim = re.sub(r":\s|：", " is ", claim.removesuffix(" a"))
+    return not _doubts(reason) and not key.has_rival(reason) and _asserts_gold(clauses(claim), key)
+
+
+def _asserts_gold(claim: tuple[Words, ...], key: _Key) -> bool:
+    """Whether a sentence, given as its clauses, has a gold in the place of the answer, and no rival."""
+    said = tuple(word for clause in claim for word in clause)
+    pauses = list(accumulate(map(len, claim[:-1])))
+    for length in {len(gold) for gold in key.golds}:
+        for start, part in _windows(said, length):
+            before, after = said[:start], said[start + length :]
+            if not key.accepts(part) or key.has_rival(before) or key.has_rival(after):
+                continue
+            if claim[0] == part and start == 0 and part[0] in _VERDICTS:
+                return not _doubts(after) and not (_VERDICTS - set(part)) & set(after)
+            # Any other clause must be an opening phrase ("In 2019, …"), not a statement or a list's next item.
+            opening = said[: max((pause for pause in pauses if pause <= start), default=0)]
+            if any(pause >= start + length for pause in pauses) or _LINKS & set(opening):
+                continue
+            if _leads_to_answer(before, key) and _follows_answer(part, after, key):
+                return True
+            if not before and _is_predicate(part, after, key):
+                return True
+    return False
+
+
+def _leads_to_answer(before: Words, key: _Key) -> bool:
+    """Whether `before` is nothing, or a subject and a link: "the tallest bar is"."""
+    while before and before[-1] in _LEAD_INS:
+        before = before[:-1]
+    return not before or (before[-1] in _LINKS and not _hedges(before, key))
+
+
+def _follows_answer(answer: Words, after: Words, key: _Key) -> bool:
+    """Whether `after` is nothing, a number's unit, or words from the question: "corners in the shape"."""
+    if not after:
+        return True
+    if _hedges(after, key) or after[0] == "to" or number(after[0]) is not None:  # a range or a list
+        return False
+    if _contains(key.question, answer):
+        # The question offers the answer as an option, so its other words may be options, and its own an echo.
+        return _FILLER.issuperset(after) and not _LINKS & set(after[-2:])
+    has_unit = number(answer[-1]) is not None and after[0].isalpha() and after[0] not in _MULTIPLIERS
+    return after[-1] not in _LINKS and key.is_familiar(after[1:] if has_unit else after)
+
+
+def _is_predicate(answer: Words, after: Words, key: _Key) -> bool:
+    """Whether `after` says of the answer what was asked: "(bar) is the tallest"."""
+    link = next((n for n, word in enumerate(after[:2]) if word in _LINKS), None)
+    if link is None or _hedges(after, key):
+        return False
+    noun, predicate = after[:link], after[link + 1 :]
+    if not (_FILLER.issuperset(noun) or _contains(key.question, answer + noun)):
+        return False
+    says_something = not _FILLER.issuperset(predicate) or bool({"answer", "correct"} & set(predicate))
+    return says_something and (not key.question or key.is_familiar(predicate))
+
+
+def _hedges(text: Words, key: _Key) -> bool:
+    """Whether `text` doubts, denies or lists, other than by repeating the question's words."""
+    echoes = set(pairwise(key.question))
+    own = text[:1] + tuple(word for previous, word in pairwise(text) if (previous, word) not in echoes)
+    return _doubts(own) or bool((_NEGATIONS | _JOINS) & set(own))
+
+
+def _doubts(text: Words) -> bool:
+    return _DOUBT.search(" ".join(text)) is not None
+
+
+def _is_near(said: Words, gold: Words) -> bool:
+    if len(said) != 1 or len(gold) != 1:
+        return False
+    value, target = number(said[0]), number(gold[0])
+    return value is not None and target is not None and abs(value - target) <= RELAXED_TOLERANCE * abs(target)
+
+
+def _contains(text: Words, part: Words) -> bool:
+    return bool(part) and any(window == part for _, window in _windows(text, len(part)))
+
+
+def _windows(text: Words, length: int) -> Iterator[tuple[int, Words]]:
+    return ((start, text[start : start + length]) for start in range(len(text) - length + 1))

@@ -22,8 +22,8 @@ COLORS = {
 REASONING = {
     "tallest": "Comparing the heights of the four bars, the {color} one reaches highest.",
     "shortest": "Comparing the heights of the four bars, the {color} one ends lowest.",
-    "leftmost": "Reading the four bars from left to right, the {color} one comes first.",
-    "rightmost": "Reading the four bars from left to right, the {color} one comes last.",
+    "leftmost": "Reading the four bars from left to right, the first one is {color}.",
+    "rightmost": "Reading the four bars from left to right, the last one is {color}.",
 }
 
 SIZE = 256

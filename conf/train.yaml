@@ -1,0 +1,46 @@
+defaults:
+  - command
+  - _self_
+  - task: embedding
+  - backbone: smolvlm # also selects its own collator and model_profile
+  - data: default
+  - optimizer: adamw
+  - lora: default
+  - trainer: default
+  - merge: slerp
+  - merge_strategy: ${merge}
+  - experiment@_global_: null # the task's demo goes here when there is no data.path
+  - experiment: null
+
+seed: 0 # for LoRA's start, the order of rows and dropout
+
+merge:
+  top_k: 3 # how many checkpoints are kept and merged
+  weights: null # one for each checkpoint, best first; null is equal
+  rank: null # cut the merged adapter to this rank; null is exact
+
+tracking:
+  uri: null # null is MLFLOW_TRACKING_URI, else sqlite:///outputs/mlflow.db
+  experiment: vlmtune # MLflow's experiment
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${random_suffix:}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${random_suffix:}
+  help:
+    template: |
+      Tune a vision-language model, merge its best checkpoints, and log the run to MLflow.
+
+        python -m project.train                            the demo
+        python -m project.train data.path=pairs.jsonl      your own pairs
+        python -m project.train backbone=qwen2_vl lora.r=16
+        python -m project.train -m merge=slerp,linear      a sweep
+
+      == Groups: choose with group=option ==
+
+      $APP_CONFIG_GROUPS
+      == Settings: change with key.name=value ==
+
+      $CONFIG
+      docs/configuration.md says what each does. --hydra-help lists Hydra's own flags.

@@ -1,6 +1,6 @@
 """The base of every settings class.
 
-Each layer declares its settings in a `settings` module that imports no torch, so that a whole config is checked at once.
+Each layer declares its settings in a `settings` module that imports no torch, so that a config is checked at once.
 """
 
 from pydantic import BaseModel, ConfigDict, ValidationError

@@ -1,0 +1,6 @@
+# @package _global_
+# Emoji pictures to their Unicode names, sized for a laptop's CPU.
+data:
+  path: ${embedded_set:emoji}
+collator:
+  image_size: 256

@@ -1,0 +1,1 @@
+# Another spelling of merge_strategy=linear. The merge.* keys are in train.yaml.

@@ -1,0 +1,1 @@
+# Another spelling of merge_strategy=slerp. The merge.* keys are in train.yaml.

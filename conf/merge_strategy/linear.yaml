@@ -1,0 +1,1 @@
+name: linear # the weighted mean of the updates

@@ -1,0 +1,1 @@
+name: none # no merge: model/ is the best checkpoint

@@ -1,0 +1,1 @@
+name: slerp # along the arc between the updates

@@ -1,0 +1,57 @@
+"""The command line as typed, to overrides that Hydra's parser takes."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from project.errors import UserError
+from project.runs import tracking_uri
+
+_PATHS = re.compile(r"data\.(path|val|test|image_root)|backbone\.path|tracking\.uri|hydra\.(run|sweep)\.dir")
+_TEXTS = re.compile(r"task\.\w+_instruction|tracking\.experiment")
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """Quotes paths and text, in which Hydra would refuse spaces, accents and brackets, and would interpolate `${…}`."""
+    if any(map(tracking_uri.has_secret, (argument for argument in arguments if not _is_text(argument)))):
+        raise UserError(
+            "An argument holds a password or token, which would be saved with the run. Put the address in "
+            "MLFLOW_TRACKING_URI, or the credentials in MLFLOW_TRACKING_TOKEN or MLFLOW_TRACKING_PASSWORD."
+        )
+    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+    flags = [argument for argument in arguments if argument in ("-m", "--multirun")]
+    # Hydra's parser wants all overrides in one stretch, with no flag among them.
+    return [*flags, *(_quoted(argument, sweep) for argument in arguments if argument not in flags)]
+
+
+def _is_text(argument: str) -> bool:
+    return _TEXTS.fullmatch(argument.partition("=")[0].lstrip("+")) is not None
+
+
+def _quoted(argument: str, sweep: bool) -> str:
+    key, equals, value = argument.partition("=")
+    is_path = _PATHS.fullmatch(key.lstrip("+")) is not None
+    if (
+        not equals
+        or not (is_path or _is_text(argument))
+        or value == "null"
+        or re.fullmatch(r"'.*'|\".*\"", value, re.S)
+    ):
+        return argument
+    as_typed = not is_path or _exists(value)
+    # A comma separates a sweep's values, except in a path that exists, and in prose, where a space follows it.
+    values = re.split(r",(?!\s)", value) if sweep and not (is_path and as_typed) else [value]
+    return f"{key}=" + ",".join(_string(each, interpolate=not as_typed) for each in values)
+
+
+def _exists(path: str) -> bool:
+    try:
+        return Path(path).exists()
+    except OSError:
+        return False
+
+
+def _string(value: str, *, interpolate: bool) -> str:
+    if not interpolate:
+        value = re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", value)
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + "\\'" * len(found[2]), value) + "'"

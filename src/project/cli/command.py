@@ -1,0 +1,86 @@
+"""Running a command under Hydra, so that a mistake ends in one message and no traceback."""
+
+import difflib
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from project import terminal
+from project.cli.arguments import for_hydra
+from project.errors import UserError
+from project.runs import composition, quiet
+
+_PACKAGE = Path(__file__).parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+"""A wheel has the configs inside the package, and a checkout has them at its top."""
+
+
+def run_command(main: Callable[[DictConfig], Any], config_name: str) -> None:
+    quiet.configure_environment()
+    composition.register_resolvers()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # errors then reach us, instead of Hydra's own report
+    try:
+        sys.argv[1:] = for_hydra(sys.argv[1:])
+        hydra.main(config_path=str(CONF), config_name=config_name, version_base="1.3")(_reporting(main))()
+    except (UserError, OSError) as error:
+        terminal.fail(str(error))
+        sys.exit(1)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        terminal.fail(_explain(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        terminal.fail("Interrupted.")
+        sys.exit(130)
+
+
+def _reporting(main: Callable[[DictConfig], Any]) -> Callable[[DictConfig], Any]:
+    """Hydra would print a line of its own before any error that left a job."""
+
+    @functools.wraps(main)
+    def job(composed: DictConfig) -> Any:
+        try:
+            return main(composed)
+        except (UserError, OSError) as error:
+            terminal.fail(str(error))
+            sys.exit(1)
+
+    return job
+
+
+def _explain(error: Exception) -> str:
+    text = str(error).strip()
+    if absent := re.search(r"Could not find '(\w+)/([^']*)'\s+Available options in .*:((?:\n\t.*)+)", text):
+        return f"{absent[1]}={absent[2]} does not exist. Choose one of {', '.join(absent[3].split())}."
+    if isinstance(error, OverrideParseException):
+        return f"{error.override!r} can't be read. Write key=value, and quote a value that has special characters."
+    if unknown := re.match(r"Could not override '([^']+)'", text):
+        known = sorted(set(_known_keys()) - {unknown[1]})
+        near = difflib.get_close_matches(unknown[1], known, n=1, cutoff=0.7)
+        hint = f"Did you mean {near[0]}? " if near and unknown[1] not in _known_keys() else ""
+        return f"{unknown[1]} is not a setting of this run. {hint}--help lists them all."
+    if text.startswith("Ambiguous value"):
+        return f"{text.splitlines()[0]}. Add -m to sweep over the values, or write a list as [a,b]."
+    return text
+
+
+def _known_keys() -> Iterator[str]:
+    def keys(values: Any, prefix: str) -> Iterator[str]:
+        for key, value in values.items() if isinstance(values, dict) else ():
+            yield f"{prefix}{key}"
+            yield from keys(value, f"{prefix}{key}.")
+
+    for file in CONF.rglob("*.yaml"):
+        text = file.read_text(encoding="utf-8")
+        at_top = file.parent == CONF or "@package _global_" in text
+        yield file.parent.name
+        yield from keys(yaml.safe_load(text), "" if at_top else f"{file.parent.name}.")

@@ -1,0 +1,63 @@
+"""Vision features on disk, where loader workers can see which images need no decoding."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, from_numpy
+
+from project import terminal
+
+Layout = dict[str, np.ndarray]
+"""What the processor returns for one image, less the pixels: `input_ids`, and whatever else places it in a text."""
+
+_FEATURES = "features"
+
+
+class FeatureStore:
+    """One file an image, under a folder that stands for one vision tower and one way of preprocessing.
+
+    When it is full it keeps what it has: an epoch reads every image once, so eviction would turn all hits into misses.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._room = max_bytes - sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        self._full = False
+
+    def layout(self, digest: str) -> Layout | None:
+        with suppress(OSError, SafetensorError), safe_open(self._file(digest), "pt") as entry:
+            return {name: entry.get_tensor(name).numpy().copy() for name in entry.keys() if name != _FEATURES}  # noqa: SIM118
+        return None
+
+    def features(self, digest: str) -> Tensor | None:
+        with suppress(OSError, SafetensorError), safe_open(self._file(digest), "pt") as entry:
+            return entry.get_tensor(_FEATURES).clone()  # a copy, so that no file stays mapped
+        return None
+
+    def add(self, digest: str, layout: Layout, features: Tensor) -> None:
+        if self._full:
+            return
+        if features.nbytes > self._room:
+            self._close("it is full; raise backbone.feature_cache_gb")
+            return
+        draft = self._folder / f"{digest}.{os.urandom(4).hex()}.draft"
+        tensors = {name: from_numpy(array) for name, array in layout.items()}
+        try:
+            save_file({**tensors, _FEATURES: features.contiguous().cpu()}, draft)
+            self._room -= draft.stat().st_size
+            draft.replace(self._file(digest))
+        except (OSError, SafetensorError) as error:
+            draft.unlink(missing_ok=True)
+            self._close(str(error))
+
+    def _close(self, reason: str) -> None:
+        self._full = True
+        terminal.warn(f"The vision feature cache takes no more images ({reason}). The rest are encoded at each use.")
+
+    def _file(self, digest: str) -> Path:
+        return self._folder / f"{digest}.safetensors"

@@ -1,0 +1,91 @@
+"""Pictures: named by their content, checked when they are read, and decoded as a viewer would show them."""
+
+import hashlib
+import io
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from project.errors import UserError
+
+Box = tuple[int, int, int, int]
+"""Left, top, right and bottom, in pixels."""
+
+_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+_QUARTER_TURNS = {5, 6, 7, 8}  # the EXIF orientations that swap width and height
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """An image that is not decoded yet. Two pictures are equal when their content is, whatever their names."""
+
+    digest: str
+    size: tuple[int, int] = field(compare=False)
+    source: Path | bytes | Image.Image = field(compare=False, repr=False)
+    box: Box | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, source: Path | bytes | Image.Image) -> "Picture":
+        """Checks that `source` decodes, so that a broken file is found before a model loads."""
+        try:
+            if isinstance(source, Image.Image):
+                shown = _as_shown(source)
+                return cls(_digest(repr(shown.size).encode() + shown.tobytes()), shown.size, shown)
+            content = source.read_bytes() if isinstance(source, Path) else source
+            with Image.open(io.BytesIO(content)) as image:
+                width, height = image.size
+                turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+                image.draft(None, (1, 1))  # a JPEG is then checked at an eighth of its size
+                image.load()
+            return cls(_digest(content), (height, width) if turned else (width, height), source)
+        except _UNREADABLE as error:
+            raise _unreadable(source, error) from error
+
+    @property
+    def name(self) -> str:
+        return _name(self.source)
+
+    def crop(self, box: Box) -> "Picture":
+        """The part of a whole picture that lies inside `box`."""
+        size = (box[2] - box[0], box[3] - box[1])
+        return replace(self, digest=_digest(f"{self.digest}{box}".encode()), size=size, box=box)
+
+    def decode(self) -> Image.Image:
+        """Upright 8-bit RGB."""
+        if isinstance(self.source, Image.Image):
+            shown = self.source
+        else:
+            try:
+                with Image.open(self.source if isinstance(self.source, Path) else io.BytesIO(self.source)) as image:
+                    shown = _as_shown(image)
+            except _UNREADABLE as error:
+                raise _unreadable(self.source, error) from error
+        return shown.crop(self.box) if self.box else shown
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers, which have no agreed range")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to 255, which is nearly black
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _name(source: Path | bytes | Image.Image) -> str:
+    return f'image "{source}"' if isinstance(source, Path) else "an embedded image"
+
+
+def _unreadable(source: Path | bytes | Image.Image, error: Exception) -> UserError:
+    if isinstance(error, FileNotFoundError):
+        return UserError(f"{_name(source)} not found. Check its path.")
+    cause = "not a known image format" if isinstance(error, Image.UnidentifiedImageError) else str(error)
+    return UserError(f"{_name(source)} can't be read ({cause}). Replace it with a PNG or JPEG that opens.")

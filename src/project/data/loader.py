@@ -1,0 +1,46 @@
+"""Preparing batches ahead of the model, in worker processes if asked."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from project.errors import UserError
+
+Job = TypeVar("Job")
+Batch = TypeVar("Batch")
+
+
+class Loader(Dataset[Any], Generic[Job, Batch]):
+    """Yields `prepare(job)` for each job, in order."""
+
+    def __init__(self, jobs: Sequence[Job], prepare: Callable[[Job], Batch], workers: int = 0) -> None:
+        self._jobs, self._prepare, self._workers = jobs, prepare, min(workers, len(jobs))
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __getitem__(self, index: int) -> Batch | UserError:
+        try:
+            return self._prepare(self._jobs[index])
+        except UserError as error:  # raised in a worker, it would come back wrapped in a traceback
+            return error
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator of its own keeps the loader from drawing on the random numbers of the training step.
+        batches = DataLoader(
+            self, batch_size=None, collate_fn=_as_it_is, num_workers=self._workers, generator=torch.Generator()
+        )
+        for batch in batches:
+            if isinstance(batch, UserError):
+                raise batch
+            yield batch
+
+
+def chunked(items: Sequence[Job], size: int) -> list[Sequence[Job]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,32 @@
+"""The `data` and `collator` config groups."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
+
+from project.settings import Settings
+
+_Absolute = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+"""So that a stored config means the same from any folder."""
+
+
+class DataSettings(Settings):
+    path: _Absolute
+    val: _Absolute | None = None
+    test: _Absolute | None = None
+    image_root: _Absolute | None = None
+    max_rows: PositiveInt | None = None
+    batch_size: PositiveInt = 32
+    chunk_size: PositiveInt | None = None
+    workers: NonNegativeInt | None = None
+
+
+class CollatorSettings(Settings):
+    """How a family's processor is sized. `conf/collator/` says what each key does."""
+
+    max_length: PositiveInt
+    image_size: PositiveInt | None = None
+    token_side: tuple[str, ...] = ()
+    processor: dict[str, bool | int] = {}  # noqa: RUF012 (pydantic copies defaults)
+    sizing: dict[str, Literal["side", "area", "tokens"]] = {}  # noqa: RUF012

@@ -1,0 +1,106 @@
+"""The trained weights of a model: choosing them, saving them and loading them back."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from project import folders
+from project.errors import UserError
+from project.models.settings import LoraSettings, Profile
+
+
+def make_trainable(model: Any, profile: Profile, lora: LoraSettings) -> PeftModel | None:
+    """Adds LoRA to every linear layer of the chosen parts, or unfreezes them. Trained weights are float32."""
+    if absent := [part for part in lora.parts if part not in profile.paths().values()]:
+        raise UserError(f"lora.parts names the {absent[0]}, and this backbone has none. Remove it.")
+    if lora.r is None:
+        for name, weight in model.named_parameters():
+            if profile.part_of(name) in lora.parts:
+                weight.requires_grad_(True).data = weight.data.float()
+        return None
+    # Whole paths, because a bare `q_proj` would match in the vision tower too.
+    targets = {
+        re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name))
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and profile.part_of(name) in lora.parts
+    }
+    config = LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules="|".join(sorted(targets)),
+    )
+    adapter = get_peft_model(model, config)
+    assert isinstance(adapter, PeftModel)
+    return adapter
+
+
+def trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def save(model: nn.Module, adapter: PeftModel | None, folder: Path) -> None:
+    if adapter:
+        adapter.active_peft_config.save_pretrained(str(folder))
+        save_tensors(get_peft_model_state_dict(adapter, save_embedding_layers=False), folder / folders.ADAPTER_WEIGHTS)
+    else:
+        save_tensors(dict(trained(model)), folder / folders.TRAINED_WEIGHTS)
+
+
+def load(model: Any, folder: Path) -> PeftModel | None:
+    """Puts a folder's weights on a model that has no adapter. Every tensor must find its place."""
+    if (folder / folders.TRAINED_WEIGHTS).exists():
+        stored, weights = load_tensors(folder / folders.TRAINED_WEIGHTS), dict(model.named_parameters())
+        _check_fit(folder, stored, {name: weights[name] for name in stored if name in weights})
+        for name, tensor in stored.items():
+            weights[name].data = tensor.to(weights[name].device, torch.float32)
+        return None
+    stored = load_tensors(folder / folders.ADAPTER_WEIGHTS)
+    try:
+        with warnings.catch_warnings():  # peft only warns of weights that fit nothing; they are refused below
+            warnings.simplefilter("ignore")
+            adapter = PeftModel.from_pretrained(model, str(folder), torch_device="cpu", ignore_mismatched_sizes=True)
+    except (ValueError, TypeError) as error:
+        raise _misfit(folder, str(error).splitlines()[0][:200]) from error
+    _check_fit(folder, stored, get_peft_model_state_dict(adapter, save_embedding_layers=False))
+    return adapter
+
+
+def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    try:
+        save_file(
+            {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"}
+        )
+    except SafetensorError as error:  # how safetensors reports a full disk
+        raise OSError(f"{file}: {error}") from error
+
+
+def load_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{file} can't be read ({error}). Restore it from a copy.") from error
+
+
+def _check_fit(folder: Path, stored: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    if unknown := sorted(stored.keys() - expected.keys()):
+        raise _misfit(folder, f"{len(unknown)} tensors match no module, such as {unknown[0]}")
+    if missing := sorted(expected.keys() - stored.keys()):
+        raise _misfit(folder, f"{len(missing)} tensors are missing, such as {missing[0]}")
+    for name, tensor in stored.items():
+        if tensor.shape != expected[name].shape:
+            raise _misfit(folder, f"{name} is {tuple(tensor.shape)}, not {tuple(expected[name].shape)}")
+
+
+def _misfit(folder: Path, cause: str) -> UserError:
+    return UserError(
+        f"The weights in {folder} don't fit their base model: {cause}. "
+        f"Check that base_model in its {folders.MANIFEST} is the model that they were trained on."
+    )

@@ -1,0 +1,43 @@
+"""Ways in which the model saw less than the user gave it."""
+
+from project.runs.run import Run
+from project.tasks import ranks
+
+_HEAVY = 3
+"""Shrinking each side by this factor or more loses small print and fine detail."""
+_MANY = 0.1
+_FEW_ROWS = 20
+
+
+def before_training(run: Run) -> list[str]:
+    cautions = _shrunk_images(run)
+    if len(run.splits.val) < _FEW_ROWS:
+        cautions.append(
+            f"The validation split has {len(run.splits.val)} row(s), too few to tell checkpoints apart, so the scores "
+            "say little. Add rows, or set data.val."
+        )
+    return cautions
+
+
+def cut_text(run: Run) -> list[str]:
+    cut = set().union(*ranks.gather(run.tuner.backbone.cut))
+    run.tracker.metrics({"data/cut_items": len(cut)}, run.tuner.step)
+    limit = run.config.collator.max_length
+    return [f"The text of {len(cut)} item(s) was cut to fit {limit} tokens. Raise collator.max_length."] if cut else []
+
+
+def _shrunk_images(run: Run) -> list[str]:
+    rows = (row for split in run.splits.named().values() for row in split)
+    pictures = {picture for row in rows for item in row.items for picture in item.pictures}
+    if not pictures:
+        return []
+    areas = {picture: picture.size[0] * picture.size[1] for picture in pictures}
+    largest = max(pictures, key=lambda picture: (areas[picture], picture.digest))
+    budget = run.tuner.backbone.pixels_seen(largest)
+    shrunk = sum(area >= _HEAVY**2 * budget for area in areas.values())
+    if shrunk < _MANY * len(pictures):
+        return []
+    return [
+        f"{shrunk} of {len(pictures)} images are shrunk {_HEAVY}× or more a side: the largest, {largest.size[0]}×"
+        f"{largest.size[1]}, is seen at about {round(budget**0.5)} px. If detail matters, raise collator.image_size."
+    ]

@@ -1,0 +1,65 @@
+"""A run's checkpoints on disk: the top k by validation score, and the newest."""
+
+import math
+import shutil
+from pathlib import Path
+from typing import Self
+
+from project import folders
+from project.models.settings import Manifest
+from project.settings import Settings
+from project.tasks.tuner import Tuner
+
+_PROGRESS = "progress.json"
+
+
+class Ranked(Settings):
+    step: int
+    score: float
+
+
+class Progress(Settings):
+    step: int = 0
+    top: tuple[Ranked, ...] = ()
+    """Best first."""
+
+    def ranking(self, score: float, top_k: int, *, higher_is_better: bool) -> Self:
+        """With this step's score among the top k, if it belongs there. Of equal scores the later step wins."""
+        if not math.isfinite(score):
+            return self
+        sign = 1 if higher_is_better else -1
+        entries = [*self.top, Ranked(step=self.step, score=score)]
+        top = sorted(entries, key=lambda entry: (sign * entry.score, entry.step), reverse=True)[:top_k]
+        return self.model_copy(update={"top": tuple(top)})
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+        self.last = self.folder / "last"
+        self.start = run / "base"
+        """The untuned values of full weights, from which a merge takes its differences."""
+
+    def at(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def progress(self) -> Progress:
+        return Progress.model_validate(folders.read_json(self.last / _PROGRESS))
+
+    def save(self, tuner: Tuner, manifest: Manifest, progress: Progress) -> None:
+        """`last` names the top k, so a new one is written before it, and an old one is removed only after it."""
+        kept = {self.at(entry.step) for entry in progress.top}
+        if self.at(progress.step) in kept:
+            save_model(tuner, manifest, self.at(progress.step))
+        with folders.writing(self.last) as draft:
+            tuner.backbone.save(draft)
+            manifest.write(draft)
+            folders.write_json(draft / _PROGRESS, progress.model_dump())
+        for folder in set(self.folder.glob("*step-*")) - kept:
+            shutil.rmtree(folder)
+
+
+def save_model(tuner: Tuner, manifest: Manifest, folder: Path) -> None:
+    with folders.writing(folder) as draft:
+        tuner.backbone.save(draft)
+        manifest.write(draft)

@@ -1,0 +1,127 @@
+"""A run's whole config, checked before torch loads, and its stored form."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, field_validator, model_validator
+
+from project import folders
+from project.data.settings import CollatorSettings, DataSettings
+from project.errors import UserError
+from project.merging.settings import MergeSettings, StrategySettings
+from project.models.settings import BackboneSettings, DtypeName, LoraSettings, Profile
+from project.settings import Settings, describe
+from project.tasks.embedding.settings import EmbeddingSettings
+from project.tasks.settings import OptimizerSettings
+
+CONFIG = "config.yaml"
+
+PRECISIONS: dict[str, DtypeName | None] = {
+    "auto": None,
+    **dict.fromkeys(("32-true", "32"), "float32"),
+    **dict.fromkeys(("bf16-mixed", "bf16-true", "bf16"), "bfloat16"),
+    **dict.fromkeys(("16-mixed", "16-true", "16"), "float16"),
+}
+
+_Limit = Annotated[PositiveInt | None, BeforeValidator(lambda value: None if value == -1 else value)]
+"""Lightning spells "no limit" as -1."""
+
+
+class TrainerSettings(Settings):
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
+    devices: Any = 1
+    max_epochs: _Limit = None
+    max_steps: _Limit = None
+    val_check_interval: Any = None
+    precision: Annotated[str, BeforeValidator(str)] = "auto"
+
+    @field_validator("devices")
+    @classmethod
+    def _one_device(cls, value: Any) -> Any:
+        if value != 1:
+            raise ValueError("it should be 1; a run uses one device")
+        return value
+
+    @field_validator("val_check_interval")
+    @classmethod
+    def _steps_or_share(cls, value: Any) -> Any:
+        if not (value is None or (type(value) is int and value > 0) or (type(value) is float and 0 < value <= 1)):
+            raise ValueError("it should be a number of steps, or a share of an epoch such as 0.5")
+        return value
+
+    @field_validator("precision")
+    @classmethod
+    def _known_precision(cls, value: str) -> str:
+        if value not in PRECISIONS:
+            raise ValueError(f"it should be one of {', '.join(PRECISIONS)}")
+        return value
+
+    @model_validator(mode="after")
+    def _ends(self) -> Self:
+        if not (self.max_epochs or self.max_steps):
+            raise ValueError("The run would never end. Set trainer.max_epochs or trainer.max_steps.")
+        return self
+
+
+class TrackingSettings(Settings):
+    uri: str | None = None
+    experiment: Annotated[str, Field(min_length=1)] = "vlmtune"
+
+
+class RunConfig(Settings):
+    name: str
+    choices: dict[str, str]
+    """The option that was chosen in each config group."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    task: EmbeddingSettings
+    backbone: BackboneSettings
+    model_profile: Profile
+    collator: CollatorSettings
+    data: DataSettings
+    lora: LoraSettings
+    optimizer: OptimizerSettings
+    trainer: TrainerSettings
+    merge: MergeSettings
+    merge_strategy: StrategySettings
+    tracking: TrackingSettings
+
+    @model_validator(mode="after")
+    def _merge_is_possible(self) -> Self:
+        if self.merge.weights is not None and len(self.merge.weights) != self.merge.top_k:
+            raise ValueError(
+                f"merge.weights has {len(self.merge.weights)} entries and merge.top_k is {self.merge.top_k}. "
+                "Give one weight for each checkpoint, best first."
+            )
+        if self.merge.rank and self.lora.r is None:
+            raise ValueError("merge.rank is an adapter's rank, and lora=none tunes full weights. Remove one of them.")
+        return self
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UserError(describe(error)) from error
+
+    @classmethod
+    def read(cls, run: Path) -> Self:
+        try:
+            return cls.parse(folders.check_format(yaml.safe_load((run / CONFIG).read_bytes()), run / CONFIG))
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"{run} has no readable {CONFIG}, so it is not a run's folder. Check the path.") from error
+
+    def write(self, run: Path) -> None:
+        content = {"format": folders.FORMAT, **self.model_dump(mode="json")}
+        folders.write_text(run / CONFIG, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its dotted key."""
+        return _flatten(self.model_dump(mode="json", exclude={"name", "choices"}))
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,62 @@
+"""A run in progress: what its callbacks and its finish all work with."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from project import folders
+from project.data.splits import Splits
+from project.models.settings import Manifest
+from project.runs.checkpoints import Checkpoints
+from project.runs.config import RunConfig
+from project.runs.tracking import Tracker
+from project.tasks import ranks
+from project.tasks.tuner import Scores, Tuner
+
+HELD_OUT = ("val", "test")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: RunConfig
+    splits: Splits[Any]
+    tuner: Tuner
+    manifest: Manifest
+    tracker: Tracker
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.folder)
+
+    def score(self, name: str) -> dict[str, Scores]:
+        """Scores the present weights on validation and test."""
+        return {split: self.tuner.score(self.splits.named()[split], f"Scoring {name} on {split}") for split in HELD_OUT}
+
+    def keep_scores(self, name: str, scores: dict[str, Scores]) -> None:
+        if ranks.is_first():
+            self._scores_file(name).parent.mkdir(exist_ok=True)
+            folders.write_json(self._scores_file(name), nan_as_null({split: vars(scores[split]) for split in HELD_OUT}))
+
+    def kept_scores(self, name: str) -> dict[str, Scores]:
+        return {
+            split: Scores(
+                {metric: math.nan if value is None else value for metric, value in stored["metrics"].items()},
+                stored["rows"],
+                tuple(stored["warnings"]),
+            )
+            for split, stored in folders.read_json(self._scores_file(name)).items()
+        }
+
+    def _scores_file(self, name: str) -> Path:
+        return self.folder / "scores" / f"{name}.json"
+
+
+def nan_as_null(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: nan_as_null(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [nan_as_null(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,95 @@
+"""The terminal's account of a run: what is about to happen, and what came of it."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from project import terminal
+from project.data.splits import Splits
+from project.runs import schedule, tracking_uri
+from project.runs.config import RunConfig
+from project.runs.result import Result
+
+_SHOWN = {"embedding": ("recall_at_1", "recall_at_5", "mrr", "ndcg_at_10")}
+
+
+def announce(config: RunConfig, splits: Splits[Any], folder: Path) -> None:
+    if "demo" in config.choices:
+        terminal.say(f"No data.path was given, so this is the {config.task.name} demo.", style="bold")
+    rows, lora = len(splits.train), config.lora
+    sizes = ", ".join(
+        f"{len(of)} {name}" + " (cut from train)" * (name in splits.cut) for name, of in splits.named().items()
+    )
+    tuned = f"LoRA of rank {lora.r} on" if lora.r else "full weights of"
+    size = f", images at {config.collator.image_size} px" if config.collator.image_size else ""
+    strategy = config.merge_strategy.name
+    facts = {
+        "run": config.name,
+        "model": f"{config.backbone.path}{size}",
+        "tuning": f"{tuned} {', '.join(lora.parts)}",
+        "data": f"{shown(config.data.path)}: {sizes}",
+        "steps": f"{schedule.count_steps(config, rows)} of {min(rows, config.data.batch_size)} rows, "
+        f"lr {config.optimizer.lr:g}, {len(schedule.validation_steps(config, rows))} validations",
+        "merge": "none" if strategy == "none" else f"{strategy} of the top {config.merge.top_k}",
+        "folder": shown(folder),
+    }
+    for name, value in facts.items():
+        fact(name, value)
+
+
+def fact(name: str, value: str) -> None:
+    terminal.say(f"  {name:<8}{value}")
+
+
+def conclude(config: RunConfig, result: Result, folder: Path) -> None:
+    terminal.say()
+    terminal.say(_table(result))
+    if result.merged_from:
+        rank = f", at rank {result.merged_rank}" if result.merged_rank else ""
+        inputs = ", ".join(Path(name).name for name in result.merged_from)
+        terminal.say(f"merged: {config.merge_strategy.name} of {inputs}{rank}.")
+    chosen = "the merge" if result.chosen == "merged" else f"the best checkpoint, {Path(result.best).name}"
+    terminal.say(f"model/ is {chosen}, chosen on validation {result.metric} alone.")
+    for warning in result.warnings:
+        terminal.warn(warning)
+    use = f'import project; print(project.load({_python(shown(folder))}).encode_query(["a red apple"]).shape)'
+    terminal.say("\nNext:", style="bold")
+    terminal.say(f"  python -c {shlex.quote(use)}")
+    terminal.say(f"  {ui_command(config)}")
+    if "demo" in config.choices:
+        terminal.say("  python -m project.train data.path=YOUR_PAIRS.jsonl")
+
+
+def ui_command(config: RunConfig) -> str:
+    uri = tracking_uri.resolve(config.tracking.uri)
+    if uri.startswith("http"):
+        return f"open {tracking_uri.without_secrets(uri)}"
+    return "python -m project.ui" + (
+        "" if uri == tracking_uri.resolve(None) else f" {shlex.quote(f'tracking.uri={uri}')}"
+    )
+
+
+def shown(path: Path) -> str:
+    """Relative to the working folder, if it lies under it."""
+    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+
+
+def _python(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _table(result: Result) -> Table:
+    columns = [("val", result.metric), *(("test", metric) for metric in _SHOWN[result.task])]
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for split, metric in columns:
+        table.add_column(f"{split}\n{metric}", justify="right")
+    for name, scores in result.scores.items():
+        values = (scores[split][metric] for split, metric in columns)
+        cells = ("nan" if value is None else f"{value:.3f}" for value in values)
+        chosen = name == result.chosen
+        table.add_row(name + " *" * chosen, *cells, style="bold green" if chosen else None)
+    return table

@@ -1,0 +1,82 @@
+"""The embedding task."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from project.data.collator import Collator
+from project.data.loader import chunked
+from project.data.rows import Item, Pair
+from project.models.backbone import Backbone
+from project.models.embedder import embed
+from project.models.settings import Readout
+from project.tasks import ranks
+from project.tasks.embedding import gradcache
+from project.tasks.embedding.gradcache import Chunk
+from project.tasks.embedding.loss import info_nce
+from project.tasks.embedding.retrieval import Retrieval, positives_by_query
+from project.tasks.embedding.scoring import prepare_chunk, score_pairs, share_of
+from project.tasks.embedding.settings import EmbeddingSettings
+from project.tasks.tuner import Plan, Scores, Tally, Tuner
+
+
+@dataclass(frozen=True)
+class PairBatch:
+    origins: list[str]
+    pairs: np.ndarray
+    relevant: np.ndarray
+    chunks: list[Chunk]
+    """This rank's items. The fields above describe the batch of all ranks."""
+
+
+class EmbeddingTuner(Tuner):
+    def __init__(self, backbone: Backbone, plan: Plan, settings: EmbeddingSettings, train: Sequence[Pair]) -> None:
+        super().__init__(backbone, plan)
+        self.settings, self.metric = settings, settings.metric
+        self._positives = positives_by_query(train)
+
+    def preparer(self) -> Callable[[Sequence[Pair]], PairBatch]:
+        return partial(_prepare, self.backbone.collator, self.settings, self._positives, self.plan.rows_per_pass)
+
+    def accumulate(self, batch: PairBatch) -> Tally:
+        device = self.backbone.device
+        pairs, relevant = torch.as_tensor(batch.pairs, device=device), torch.as_tensor(batch.relevant, device=device)
+
+        def losses_of(embeddings: Tensor) -> Tensor:
+            queries, documents = embeddings.split(list(relevant.shape))
+            temperature, symmetric = self.settings.temperature, self.settings.symmetric
+            return info_nce(queries, documents, pairs, relevant, temperature, symmetric=symmetric)
+
+        losses = gradcache.backward(
+            partial(embed, self.backbone, pooling=self.settings.pooling),
+            batch.chunks,
+            torch.zeros(sum(relevant.shape), self.backbone.width, device=device),
+            losses_of,
+            scale=self.scaler.scale,
+            keep_graph=self.plan.rows_per_pass >= self.plan.rows_per_rank,
+        )
+        mine = losses[ranks.rank() :: ranks.count()]
+        return {"loss": (mine.sum(), len(mine))}
+
+    def score(self, rows: Sequence[Pair], label: str) -> Scores:
+        return score_pairs(self.backbone, self.settings, rows, self.plan.rows_per_pass, self.plan.workers, label)
+
+    def usage(self) -> dict[str, Any]:
+        return {"task": "embedding", "readout": self.settings.model_dump(include=set(Readout.model_fields))}
+
+
+def _prepare(
+    collator: Collator, readout: Readout, known: Mapping[Item, Set[Item]], chunk_size: int, rows: Sequence[Pair]
+) -> PairBatch:
+    retrieval = Retrieval.of(rows, known)
+    whole = prepare_chunk(collator, share_of(retrieval, readout))
+    by_length = sorted(zip(whole.places, whole.items, strict=True), key=lambda entry: -len(entry[1].ids))
+    chunks = [
+        Chunk([place for place, _ in part], [item for _, item in part]) for part in chunked(by_length, chunk_size)
+    ]
+    return PairBatch([row.origin for row in rows], retrieval.pairs, retrieval.relevance(), chunks)

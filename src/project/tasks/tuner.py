@@ -1,0 +1,159 @@
+"""The optimiser step that every task shares."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from project.errors import UserError
+from project.models import weights
+from project.models.backbone import Backbone
+from project.tasks import ranks
+from project.tasks.settings import OptimizerSettings
+
+Tally = dict[str, tuple[Tensor | float, float]]
+"""For each curve, one rank's total and how many things it is the total of. The curve is the mean over all ranks."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    batch_size: int
+    chunk_size: int | None = None
+    workers: int = 0
+    seed: int = 0
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+
+    @property
+    def rows_per_rank(self) -> int:
+        return math.ceil(self.batch_size / ranks.count())
+
+    @property
+    def rows_per_pass(self) -> int:
+        return self.chunk_size or self.rows_per_rank
+
+    def lr(self, step: int) -> float:
+        """Linear warm-up, then linear decay that would reach zero one step after the last. Steps count from 0."""
+        warmup = math.ceil(self.optimizer.warmup_ratio * self.steps)
+        return self.optimizer.lr * (
+            (step + 1) / warmup if step < warmup else (self.steps - step) / (self.steps - warmup)
+        )
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, float]
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    """The outcome for each query or question, in the split's order, for paired comparisons."""
+    warnings: tuple[str, ...] = ()
+
+
+class Tuner(LightningModule, ABC):
+    """A task says how a batch gives gradients and how a model is scored. This class reduces, clips and steps.
+
+    Optimisation is manual because Lightning's automatic mode zeroes gradients after `training_step`, which would erase
+    chunked backward passes.
+    """
+
+    curves: ClassVar[tuple[str, ...]] = ("loss",)
+    """The keys of a `Tally`, with the loss first."""
+    metric: str
+    """The score that ranks checkpoints."""
+    higher_is_better = True
+
+    def __init__(self, backbone: Backbone, plan: Plan) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.backbone, self.plan = backbone, plan
+        self.step = 0
+        """How many optimiser steps are done."""
+        self.weights = weights.trained(backbone.model)
+        settings = plan.optimizer
+        self.optimizer = torch.optim.AdamW(
+            self.weights.values(), settings.lr, settings.betas, settings.eps, settings.weight_decay
+        )
+        self.scaler = torch.amp.GradScaler(backbone.device.type, enabled=backbone.dtype == torch.float16)
+        self._sums: Tensor | None = None
+
+    @abstractmethod
+    def preparer(self) -> Callable[[Sequence[Any]], Any]:
+        """Turns a step's rows into this rank's batch, which has their `origins`. It runs in loader workers."""
+
+    @abstractmethod
+    def accumulate(self, batch: Any) -> Tally:
+        """Adds the gradient of this rank's share of the summed loss to the weights, with no sync."""
+
+    @abstractmethod
+    def score(self, rows: Sequence[Any], label: str) -> Scores:
+        """Scores the present weights. Every rank takes part and gets the result; no Trainer is needed."""
+
+    @abstractmethod
+    def usage(self) -> dict[str, Any]:
+        """The task's part of a model folder's manifest."""
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, float]:
+        curves = self.gradient(batch)
+        if "loss" in curves:  # otherwise the batch had nothing to learn from
+            curves |= self._update(batch.origins, curves["loss"])
+        self.step += 1
+        return {f"train/{name}": value for name, value in curves.items()}
+
+    def gradient(self, batch: Any) -> dict[str, float]:
+        """Leaves the gradient of the mean loss over all ranks on the weights, with one sync, and returns the curves."""
+        self.train()  # scoring, and `from_pretrained`, leave the model in evaluation mode
+        torch.manual_seed(self.seed_for(self.step, ranks.rank()))
+        sums = self.zero_gradients()
+        tally = self.accumulate(batch)
+        totals = sums[-2 * len(self.curves) :].view(-1, 2)
+        for slot, name in zip(totals, self.curves, strict=True):
+            slot[0], slot[1] = tally.get(name, (0.0, 0))
+        ranks.add_up(sums)
+        means = {
+            name: total / count for name, (total, count) in zip(self.curves, totals.tolist(), strict=True) if count
+        }
+        sums /= totals[0, 1].clamp(min=1)
+        return means
+
+    def zero_gradients(self) -> Tensor:
+        """All gradients are views of one buffer that ends with the tally. A weight that a rank never used has zeros."""
+        sizes = [weight.numel() for weight in self.weights.values()]
+        if self._sums is None or self._sums.device != self.backbone.device:
+            self._sums = torch.empty(sum(sizes) + 2 * len(self.curves), device=self.backbone.device)
+        for weight, view in zip(self.weights.values(), self._sums[: sum(sizes)].split(sizes), strict=True):
+            weight.grad = view.view_as(weight)
+        return self._sums.zero_()
+
+    def seed_for(self, *place: int) -> int:
+        """Random numbers follow from the run's seed and the place, never from what was drawn before."""
+        return int(np.random.SeedSequence([self.plan.seed, len(place), *place]).generate_state(1, np.uint64)[0])
+
+    def release(self) -> None:
+        """Frees what only training needs."""
+        self.optimizer.zero_grad()
+        self.optimizer.state.clear()
+        self._sums = None
+
+    def _update(self, origins: Sequence[str], loss: float) -> dict[str, float]:
+        self.scaler.unscale_(self.optimizer)
+        limit = self.plan.optimizer.max_grad_norm or math.inf
+        norm = float(torch.nn.utils.clip_grad_norm_(self.weights.values(), limit))
+        # In float16 an overflowing gradient is routine: the scaler skips the step and lowers its scale.
+        if not math.isfinite(loss) or not (math.isfinite(norm) or self.scaler.is_enabled()):
+            raise UserError(
+                f"Step {self.step + 1} gave a loss of {loss:g} and a gradient norm of {norm:g}, so the run stopped "
+                "before changing the weights. Checkpoints so far are kept. Lower optimizer.lr, or set "
+                "trainer.precision=32-true, or check the step's rows:\n  " + "\n  ".join(origins)
+            )
+        lr = self.optimizer.param_groups[0]["lr"] = self.plan.lr(self.step)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return {"grad_norm": norm, "lr": lr}

@@ -1,0 +1,100 @@
+import functools
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+
+from project.runs import quiet
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+quiet.configure_environment()
+
+from tests import helpers, tiny  # noqa: E402 (the libraries read their environment on import)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a family's tiny random checkpoint."""
+    return functools.cache(lambda family, seed=0: tiny.save(family, tmp_path_factory.mktemp(family), seed))
+
+
+@pytest.fixture
+def backbone_of(checkpoint):
+    return lambda family="qwen2_vl", **options: helpers.load_backbone(family, checkpoint(family), **options)
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory):
+    return helpers.write_pairs(tmp_path_factory.mktemp("pairs"))
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    """An MLflow database with its tables made, which takes seconds."""
+    from mlflow import MlflowClient
+
+    file = tmp_path_factory.mktemp("store") / "mlflow.db"
+    MlflowClient(f"sqlite:///{file}").search_experiments()
+    return file
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys, empty_store):
+    """Runs `python -m project.NAME` in this process, in an empty folder."""
+    import runpy
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "outputs").mkdir()
+    shutil.copy(empty_store, tmp_path / "outputs")
+
+    def run(name, *arguments):
+        capsys.readouterr()
+        code = 0
+        with mock.patch.object(sys, "argv", [name, *map(str, arguments)]), mock.patch.dict(os.environ):
+            try:
+                runpy.run_module(f"project.{name}", run_name="__main__")
+            except SystemExit as exit:
+                code = exit.code
+        return Outcome(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def tiny_run(checkpoint, pairs_file):
+    """The arguments of a short run on tiny Qwen2-VL."""
+    return [
+        "backbone=qwen2_vl",
+        f"backbone.path={checkpoint('qwen2_vl')}",
+        f"data.path={pairs_file}",
+        "data.batch_size=8",
+        "trainer.max_steps=6",
+        "trainer.precision=32-true",
+        "trainer.accelerator=cpu",
+        "optimizer.lr=1e-2",
+    ]
+
+
+@pytest.fixture
+def train(command, tiny_run):
+    """Trains into `run/`, with arguments that add to the short run's or replace them."""
+
+    def run(*arguments, code=0):
+        given = {argument.partition("=")[0] for argument in arguments}
+        where = "hydra.sweep.dir=run" if "-m" in arguments else "hydra.run.dir=run"
+        outcome = command("train", *(a for a in [*tiny_run, where] if a.partition("=")[0] not in given), *arguments)
+        assert outcome.code == code, outcome.err
+        return outcome
+
+    return run

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from project.data.images import Picture
+from project.errors import UserError
+from tests.helpers import noise
+
+
+def palette_with_transparency():
+    image = Image.new("P", (4, 4), 0)
+    image.putpalette([0, 0, 0])
+    image.info["transparency"] = 0
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "expected"),
+    [
+        (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("RGBA", (4, 4), (255, 0, 0, 128)), "PNG", (255, 127, 127)),
+        (Image.new("LA", (4, 4), (0, 0)), "PNG", (255, 255, 255)),
+        (palette_with_transparency(), "PNG", (255, 255, 255)),
+        (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "TIFF", (255, 0, 0)),
+        (Image.fromarray(np.full((4, 4), 0x8000, np.uint16)), "PNG", (128, 128, 128)),
+        (Image.new("RGB", (4, 4), (128, 128, 128)), "JPEG", (128, 128, 128)),
+    ],
+)
+def test_a_picture_is_what_a_viewer_shows(tmp_path, image, kind, expected):
+    image.save(tmp_path / "image.png", kind)
+    assert Picture.of(tmp_path / "image.png").decode().getpixel((1, 1)) == expected
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    image, exif = noise(0, (6, 4)), Image.Exif()
+    exif[0x0112] = 6
+    image.save(tmp_path / "turned.png", exif=exif)
+    picture = Picture.of(tmp_path / "turned.png")
+    assert picture.size == (4, 6)
+    assert np.array_equal(picture.decode(), np.rot90(image, -1))
+
+
+def test_pictures_are_equal_by_content_not_by_name(tmp_path):
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        noise(seed).save(tmp_path / f"{name}.png")
+    a, b, c = (Picture.of(tmp_path / f"{name}.png") for name in "abc")
+    assert a == b != c
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_a_truncated_file_is_refused_when_it_is_read(tmp_path, kind):
+    file = tmp_path / "half"
+    noise(0).save(file, kind)
+    file.write_bytes(file.read_bytes()[:1200])
+    with pytest.raises(UserError, match="half.*can't be read"):
+        Picture.of(file)

@@ -1,0 +1,82 @@
+"""Small builders and comparisons that many tests share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+from PIL import Image
+
+from project.cli.command import CONF
+from project.data.images import Picture
+from project.data.rows import Item
+from project.data.settings import CollatorSettings
+from project.models.backbone import Backbone
+from project.models.settings import LoraSettings, Profile
+from project.models.source import Source
+
+SAMPLES = Path(__file__).parent / "samples"
+VISION_FAMILIES = ["qwen2_vl", "smolvlm"]
+
+
+def noise(seed, size=(56, 56)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
+def picture(seed, size=(56, 56)):
+    return Picture.of(noise(seed, size))
+
+
+def mixed_items():
+    return [
+        Item.of(picture(0), "Name the shape."),
+        Item.of("a red circle"),
+        Item.of(picture(1, (112, 56))),
+        Item.of("a blue square beside a green triangle, and an orange ring below them"),
+        Item.of("left ", picture(2, (28, 84)), " right ", picture(0), " end"),
+    ]
+
+
+def write_jsonl(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return file
+
+
+def write_pairs(folder, count=40):
+    """A file of pairs that mixes text, images and hard negatives."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for index in range(count):
+        noise(index, (56, 28 * (1 + index % 3))).save(folder / f"{index}.png")
+        query = {"query_image": f"{index}.png"} if index % 4 else {"query_text": f"question {index}"}
+        rows.append({**query, "positive_text": f"answer {index}", "negative_text": [f"wrong {index}"][: index % 2]})
+    return write_jsonl(folder / "pairs.jsonl", rows)
+
+
+def preset(group, name):
+    return yaml.safe_load((CONF / group / f"{name}.yaml").read_text(encoding="utf-8"))
+
+
+def load_backbone(family, folder, dtype=torch.float32, **collator):
+    settings = CollatorSettings(**preset("collator", family) | collator)
+    return Backbone(Source(str(folder)), Profile(**preset("model_profile", family)), settings, dtype).eval()
+
+
+def add_lora(backbone, *, gradient_checkpointing=False, **lora):
+    """With B not zero, so that A gets a gradient and the adapter changes the output."""
+    torch.manual_seed(0)
+    backbone.tune(LoraSettings(**{"r": 4, "alpha": 8} | lora), gradient_checkpointing=gradient_checkpointing)
+    for name, weight in backbone.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.05)
+    return backbone.eval()
+
+
+def gradients(tuner):
+    return torch.cat([weight.grad.flatten() for weight in tuner.weights.values()]).clone()
+
+
+def relative_error(actual, expected):
+    actual, expected = torch.as_tensor(actual).detach().double(), torch.as_tensor(expected).detach().double()
+    return float((actual - expected).norm() / expected.norm())

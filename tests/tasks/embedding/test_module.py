@@ -1,0 +1,148 @@
+import pytest
+import torch
+
+from project.data.rows import Item, Pair
+from project.errors import UserError
+from project.models.embedder import embed
+from project.tasks.embedding.module import EmbeddingTuner
+from project.tasks.embedding.settings import EmbeddingSettings
+from project.tasks.settings import OptimizerSettings
+from project.tasks.tuner import Plan
+from tests.helpers import VISION_FAMILIES, add_lora, gradients, picture, relative_error
+
+A, B, C, D, E, F, G = (Item.of(text) for text in ("red", "a blue square", "green", "ring", "circle", "an", "shape"))
+Q, R, S = Item.of(picture(0), "Name it."), Item.of(picture(1, (84, 28)), "Name it."), Item.of("Which is green?")
+ROWS = [Pair(Q, A), Pair(R, B, (D,)), Pair(S, C, (E, F, Item.of(picture(2)))), Pair(Item.of(picture(3)), G)]
+
+
+def tuner_of(backbone, rows=ROWS, chunk_size=None, **settings):
+    settings = EmbeddingSettings(
+        **{"temperature": 0.1, "query_instruction": "Ask.", "document_instruction": "Say."} | settings
+    )
+    return EmbeddingTuner(backbone, Plan(steps=4, batch_size=len(ROWS), chunk_size=chunk_size), settings, rows)
+
+
+def step(tuner, rows=ROWS):
+    return tuner.gradient(tuner.preparer()(rows))["loss"], gradients(tuner)
+
+
+def by_hand(backbone, contests, instructions=("Ask.", "Say.")):
+    """The mean loss of (asker, right one, wrong ones), with each item embedded alone."""
+
+    def vector(item, instruction):
+        return embed(backbone, [backbone.collator.prepare(item, instruction)], "last")[0]
+
+    losses = []
+    for asker, right, wrong in contests:
+        weights = [
+            (vector(asker, instructions[0]) @ vector(item, instructions[1]) / 0.1).exp() for item in (right, *wrong)
+        ]
+        losses.append(-(weights[0] / sum(weights)).log())
+    return sum(losses) / len(losses)
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_rows_with_0_1_and_3_negatives_give_the_hand_computed_loss_and_gradient(backbone_of, family):
+    tuner = tuner_of(add_lora(backbone_of(family)))
+    loss, gradient = step(tuner)
+    documents = [item for row in ROWS for item in row.items[1:]]
+    tuner.zero_gradients()
+    expected = by_hand(tuner.backbone, [(r.query, r.positive, [d for d in documents if d != r.positive]) for r in ROWS])
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    assert relative_error(gradient, gradients(tuner)) < 1e-4
+
+
+def test_changing_only_a_negative_changes_the_loss(backbone_of):
+    tuner = tuner_of(add_lora(backbone_of()))
+    assert step(tuner, [Pair(Q, A, (B,))])[0] != pytest.approx(step(tuner, [Pair(Q, A, (C,))])[0], rel=1e-3)
+
+
+def test_rows_that_share_a_positive_or_a_query_are_not_each_others_negatives(backbone_of):
+    # R has Q's text and another image, so it is another query.
+    rows = [Pair(Q, A), Pair(Item.of(picture(0), "Name it."), B), Pair(R, B), Pair(S, C, (A,))]
+    backbone = add_lora(backbone_of())
+    forward = by_hand(backbone, [(Q, A, [C]), (Q, B, [C]), (R, B, [A, C]), (S, C, [A, B])]).item()
+    backward = by_hand(backbone, [(A, Q, [R, S]), (B, Q, [S]), (B, R, [S]), (C, S, [Q, R])], ("Say.", "Ask.")).item()
+    assert step(tuner_of(backbone, rows), rows)[0] == pytest.approx(forward, rel=1e-5)
+    assert step(tuner_of(backbone, rows, symmetric=True), rows)[0] == pytest.approx((forward + backward) / 2, rel=1e-5)
+
+
+def test_a_querys_positive_from_a_row_outside_the_batch_is_no_negative(backbone_of):
+    backbone, batch = add_lora(backbone_of()), [Pair(Q, A, (C,)), Pair(R, B)]
+    expected = by_hand(backbone, [(Q, A, [C]), (R, B, [A, C])]).item()
+    assert step(tuner_of(backbone, [*batch, Pair(Q, B)]), batch)[0] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("parts", [["language_model"], ["vision_tower"]])
+@pytest.mark.parametrize("chunk_size", [1, 3])
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_gradcache_gives_the_gradient_of_one_big_batch(backbone_of, family, chunk_size, parts):
+    backbone = add_lora(backbone_of(family), parts=parts)
+    _, expected = step(tuner_of(backbone))
+    sizes = []
+    backbone.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0])))
+    assert relative_error(step(tuner_of(backbone, chunk_size=chunk_size))[1], expected) < 1e-5
+    assert max(sizes) == chunk_size
+
+
+def test_gradcache_replays_the_same_dropout(backbone_of):
+    backbone = add_lora(backbone_of(), dropout=0.5)
+    cached, kept = tuner_of(backbone, chunk_size=2), tuner_of(backbone, chunk_size=2)
+    kept.plan = Plan(steps=4, batch_size=2, chunk_size=2)  # the same chunks, which now hold a whole batch each
+    gradient = step(cached)[1]
+    assert relative_error(gradient, step(kept)[1]) < 1e-5
+    cached.step = 1
+    assert relative_error(gradient, step(cached)[1]) > 0.1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_half_precision_gradcache_gives_every_b_a_gradient_near_float32s(backbone_of, dtype):
+    tuner = tuner_of(add_lora(backbone_of(dtype=dtype)), chunk_size=2)
+    tuner.scaler = torch.amp.GradScaler("cpu", init_scale=4, enabled=tuner.scaler.is_enabled())
+    gradient = step(tuner)[1] / tuner.scaler.get_scale()
+    assert all(weight.grad.any() for weight in tuner.weights.values())
+    assert relative_error(gradient, step(tuner_of(add_lora(backbone_of())))[1]) < 0.2
+
+
+def test_a_validation_pass_does_not_change_the_next_gradient(backbone_of, tmp_path):
+    tuner = tuner_of(add_lora(backbone_of(), dropout=0.3), chunk_size=2)
+    tuner.backbone.reuse_features(tmp_path, 2**20)
+    before = step(tuner)[1]
+    assert tuner.score(ROWS, "") == tuner.score(ROWS, "")
+    assert relative_error(step(tuner)[1], before) < 1e-6
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_the_first_step_is_in_training_mode_with_gradient_checkpointing_really_on(backbone_of, family):
+    def watch(checkpointing):
+        backbone, modes = add_lora(backbone_of(family), gradient_checkpointing=checkpointing), []
+        layer = backbone.model.get_submodule(backbone.profile.language_model).layers[0]
+        layer.mlp.register_forward_pre_hook(lambda module, _: modes.append(module.training))
+        return step(tuner_of(backbone))[1], modes
+
+    (plain, once), (recomputed, twice) = watch(False), watch(True)
+    assert all(twice) and len(twice) == 2 * len(once)
+    assert relative_error(recomputed, plain) < 1e-6
+
+
+def test_steps_equal_a_plain_adamw_loop_with_clipping_and_warm_up(backbone_of):
+    plan = Plan(steps=4, batch_size=4, optimizer=OptimizerSettings(lr=1e-3, warmup_ratio=0.5, weight_decay=0.1))
+    ours = EmbeddingTuner(add_lora(backbone_of()), plan, EmbeddingSettings(), ROWS)
+    plain = EmbeddingTuner(add_lora(backbone_of()), plan, EmbeddingSettings(), ROWS)
+    optimizer = torch.optim.AdamW(plain.weights.values(), weight_decay=0.1)
+    for index, lr in enumerate([5e-4, 1e-3, 1e-3, 5e-4]):
+        assert ours.training_step(ours.preparer()(ROWS), index)["train/lr"] == pytest.approx(lr)
+        step(plain)
+        assert torch.nn.utils.clip_grad_norm_(plain.weights.values(), 1.0) > 1
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+    assert all(torch.allclose(ours.weights[name], weight) for name, weight in plain.weights.items())
+
+
+def test_a_loss_that_is_not_finite_stops_before_the_weights_change(backbone_of):
+    tuner = tuner_of(add_lora(backbone_of()))
+    tuner.backbone.model.get_input_embeddings().weight.fill_(torch.nan)
+    with pytest.raises(UserError, match=r"(?s)Step 1 gave a loss of nan.*pairs.jsonl, row 7"):
+        tuner.training_step(tuner.preparer()([Pair(Q, A, (B,), "pairs.jsonl, row 7")]), 0)
+    assert all(weight.isfinite().all() for weight in tuner.weights.values())

@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from project import folders
+from project.errors import UserError
+
+
+def fill(folder, text):
+    with folders.writing(folder) as draft:
+        (draft / "file").write_text(text)
+
+
+def test_a_failed_write_leaves_the_old_folder_whole(tmp_path):
+    fill(tmp_path / "last", "old")
+    with pytest.raises(OSError, match="No space"), folders.writing(tmp_path / "last") as draft:
+        (draft / "file").write_text("half")
+        raise OSError("No space left on device")
+    assert (tmp_path / "last/file").read_text() == "old"
+    assert [entry.name for entry in tmp_path.iterdir()] == ["last"]
+
+
+def test_a_death_between_the_two_renames_is_undone(tmp_path):
+    fill(tmp_path / "last", "old")
+    (tmp_path / "last").rename(tmp_path / ".last.old")
+    folders.recover(tmp_path / "last")
+    assert (tmp_path / "last/file").read_text() == "old"
+
+
+@pytest.mark.parametrize(("content", "message"), [({"format": 2}, "Upgrade"), ({}, "no format version")])
+def test_a_file_of_an_unknown_version_is_refused(tmp_path, content, message):
+    (tmp_path / "file.json").write_text(json.dumps(content))
+    with pytest.raises(UserError, match=message):
+        folders.read_json(tmp_path / "file.json")
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("adapter_config.json", "template and pooling are unknown"), ("config.yaml", "not finished"), ("x", "has no")],
+)
+def test_a_folder_that_is_no_model_of_ours_is_refused(tmp_path, file, message):
+    (tmp_path / file).touch()
+    with pytest.raises(UserError, match=message):
+        folders.find_model(tmp_path)

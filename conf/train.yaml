@@ -35,6 +35,7 @@ hydra:
         python -m project.train                            the demo
         python -m project.train data.path=pairs.jsonl      your own pairs
         python -m project.train backbone=qwen2_vl lora.r=16
+        python -m project.train task=opsd                  self-distillation; add --help for its settings
         python -m project.train -m merge=slerp,linear      a sweep
 
       == Groups: choose with group=option ==

@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 DEFAULT_OUTPUT = Path(__file__).resolve().parents[1] / "src/project/data/sets/charts"
-SPLITS = {"test": 200, "val": 64, "train": 512}  # train comes last, so that resizing it leaves the others alone
+SPLITS = {"test": 200, "val": 64, "train": 320}  # train comes last, so that resizing it leaves the others alone
 COLORS = {
     "red": (220, 30, 30),
     "green": (30, 160, 50),

@@ -4,3 +4,5 @@ data:
   path: ${embedded_set:emoji}
 collator:
   image_size: 256
+trainer:
+  max_epochs: ${unless_set:${.max_steps},2}

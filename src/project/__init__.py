@@ -20,8 +20,9 @@ def load(
 ) -> Any:
     """Loads a run's folder, one of its checkpoints, or its merged adapter.
 
-    The result has `encode_query(items)` and `encode_document(items)`. `device` defaults to a GPU if there is one.
-    `dtype` defaults to the one that the run was scored in, or to float32 where the hardware would only emulate that.
+    An embedder has `encode_query(items)` and `encode_document(items)`; a distilled model has `generate(items)`.
+    `device` defaults to a GPU if there is one. `dtype` defaults to the one that the run was scored in, or to float32
+    where the hardware would only emulate that.
     """
     from project.models import loading  # torch takes seconds to import, and `--help` must not wait for it
 

@@ -64,6 +64,7 @@ def writing(folder: Path) -> Iterator[Path]:
         yield draft
         for file in draft.rglob("*"):
             if file.is_file():
+                file.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private, whatever the umask
                 _flush(file)
         if folder.exists():
             folder.rename(old)

@@ -3,13 +3,24 @@
 Each layer declares its settings in a `settings` module that imports no torch, so that a config is checked at once.
 """
 
+from typing import Any, Self
+
 from pydantic import BaseModel, ConfigDict, ValidationError
+
+from project.errors import UserError
 
 
 class Settings(BaseModel):
     """Frozen, checked values. An unknown key is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UserError(describe(error)) from error
 
 
 def describe(error: ValidationError) -> str:

@@ -7,8 +7,13 @@ from pathlib import Path
 from project.errors import UserError
 from project.runs import tracking_uri
 
-_PATHS = re.compile(r"data\.(path|val|test|image_root)|backbone\.path|tracking\.uri|hydra\.(run|sweep)\.dir")
-_TEXTS = re.compile(r"task\.\w+_instruction|tracking\.experiment")
+_PATHS = re.compile(
+    r"data\.(path|val|test|image_root)|backbone\.(path|feature_cache_dir)|task\.(teacher|scorer)|tracking\.uri"
+    r"|hydra\.(run|sweep)\.dir|model|input|output|image_root"
+)
+_TEXTS = re.compile(
+    r"task\.\w+_instruction|tracking\.experiment|privileged_profile\.providers\.\w+\.(text|labels\.\w+)"
+)
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:

@@ -59,7 +59,7 @@ def _reporting(main: Callable[[DictConfig], Any]) -> Callable[[DictConfig], Any]
 
 def _explain(error: Exception) -> str:
     text = str(error).strip()
-    if absent := re.search(r"Could not find '(\w+)/([^']*)'\s+Available options in .*:((?:\n\t.*)+)", text):
+    if absent := re.search(r"Could not find '(\w+)/([^']*)'\s+Available options in .*:((?:\n[ \t]+\S+)+)", text):
         return f"{absent[1]}={absent[2]} does not exist. Choose one of {', '.join(absent[3].split())}."
     if isinstance(error, OverrideParseException):
         return f"{error.override!r} can't be read. Write key=value, and quote a value that has special characters."

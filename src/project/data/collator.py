@@ -53,6 +53,11 @@ class Collator:
         self.max_length = max_length
         self.store: FeatureStore | None = None
 
+    @property
+    def preprocessing(self) -> str:
+        """All the settings that bear on how an image is prepared."""
+        return self._processor.to_json_string() + self._processor.image_processor.to_json_string()
+
     def prepare(self, item: Item, instruction: str = "") -> Prepared:
         """The item and then the instruction, as one user turn. Only the item's own text is ever cut, from its end."""
         images = tuple(self._image(picture) for picture in item.pictures)

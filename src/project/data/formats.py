@@ -46,9 +46,7 @@ def read_rows(
             except UserError as error:
                 problems.append(f"{origin}: {error}")
             advance()
-    if problems:
-        rest = len(problems) - 1
-        raise UserError(problems[0] + (f" ({rest} more bad row{'s' * (rest > 1)} in this file.)" if rest else ""))
+    refuse_rows(problems)
     if not rows:
         raise UserError(f"{file} has no rows. Check that it is the right file.")
     if unused:
@@ -56,9 +54,17 @@ def read_rows(
     return rows
 
 
+def refuse_rows(problems: Sequence[str]) -> None:
+    if problems:
+        rest = len(problems) - 1
+        raise UserError(problems[0] + (f" ({rest} more bad row{'s' * (rest > 1)}.)" if rest else ""))
+
+
 def _recognise(record: Record, formats: Sequence[Format[R]]) -> Format[R]:
     for candidate in formats:
         if record.keys() & candidate.marks:
             return candidate
-    known = "; or ".join(f"{candidate.name} ({', '.join(candidate.columns)})" for candidate in formats)
-    raise UserError(f"its columns ({', '.join(record)}) match no format of this task. Rename them to {known}.")
+    known = "; or ".join(f"{candidate.name} ({', '.join(candidate.columns[:6])})" for candidate in formats)
+    raise UserError(
+        f"its columns ({', '.join(record)}) match no format of this task. Check task=, or rename them to {known}."
+    )

@@ -7,15 +7,15 @@ from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from project.settings import Settings
 
-_Absolute = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 """So that a stored config means the same from any folder."""
 
 
 class DataSettings(Settings):
-    path: _Absolute
-    val: _Absolute | None = None
-    test: _Absolute | None = None
-    image_root: _Absolute | None = None
+    path: AbsolutePath
+    val: AbsolutePath | None = None
+    test: AbsolutePath | None = None
+    image_root: AbsolutePath | None = None
     max_rows: PositiveInt | None = None
     batch_size: PositiveInt = 32
     chunk_size: PositiveInt | None = None

@@ -1,10 +1,12 @@
 """A base model with its collator and trained weights: prepared items in, hidden states out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
+import transformers
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
@@ -13,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from project.data.collator import Collator, Prepared
 from project.data.feature_store import FeatureStore
 from project.data.images import Picture
-from project.data.rows import digest_of
+from project.data.rows import Item, digest_of
 from project.data.settings import CollatorSettings
 from project.models import pretrained, vision, weights
 from project.models.settings import LoraSettings, Profile
@@ -63,6 +65,15 @@ class Backbone(nn.Module):
         # With its cache, casts made under no_grad would be reused by a later pass, which would get no gradient.
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.training
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train(was_training)
+
     def train(self, mode: bool = True) -> Self:
         """Frozen vision parts stay in evaluation mode, so that their features are the same, reused or not."""
         super().train(mode)
@@ -84,14 +95,13 @@ class Backbone(nn.Module):
     def reuse_features(self, folder: Path, max_bytes: int) -> None:
         """Keeps each image's features under `folder`, unless something that makes them is trained."""
         if self.profile.vision_tower and max_bytes and not self._vision_is_trained():
-            sizing = self._sizing.model_dump(exclude={"max_length"})
-            makers = [self.source.path, self.source.revision, sizing, vision.weights_digest(self._vision_weights())]
+            software = [transformers.__version__, self.device.type, self.model.config.to_json_string()]
+            makers = [*software, self.collator.preprocessing, vision.weights_digest(self._vision_weights())]
             self.collator.store = FeatureStore(folder / digest_of(makers), max_bytes)
 
     def pixels_seen(self, picture: Picture) -> int:
         """The area at which the model looks at a picture."""
-        ids = self.collator.process(picture).layout["input_ids"]
-        tokens = int((ids == self.model.config.image_token_id).sum())
+        tokens = self.collator.prepare(Item.of(picture)).ids.count(self.model.config.image_token_id)
         return tokens * pretrained.token_side(self._sizing, self.model.config) ** 2
 
     def save(self, folder: Path) -> None:

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from project import folders
-from project.data.settings import CollatorSettings
+from project.data.settings import AbsolutePath, CollatorSettings
 from project.errors import UserError
 from project.settings import Settings, describe
 
@@ -31,6 +31,7 @@ class BackboneSettings(Settings):
     path: Annotated[str, Field(min_length=1)]
     gradient_checkpointing: bool = False
     feature_cache_gb: NonNegativeFloat = 16
+    feature_cache_dir: AbsolutePath | None = None
 
 
 class Profile(Settings):
@@ -80,14 +81,22 @@ class Readout(Settings):
 class Manifest(Settings):
     """All that is needed to use a model folder's weights. It is plain data, and names no code."""
 
-    task: Literal["embedding"]
+    task: Literal["embedding", "opsd"]
     base_model: str
     revision: str | None
     """The Hub commit of the base model; a local folder has none."""
     dtype: DtypeName
     model_profile: Profile
     collator: CollatorSettings
-    readout: Readout
+    readout: Readout | None = None
+    """An embedder has this, and a distilled model has `max_new_tokens`."""
+    max_new_tokens: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _says_how_to_be_used(self) -> Self:
+        if (self.readout is None, self.max_new_tokens is None) != (self.task == "opsd", self.task == "embedding"):
+            raise ValueError("An embedding model needs readout alone, and an opsd model max_new_tokens alone.")
+        return self
 
     def write(self, folder: Path) -> None:
         folders.write_json(folder / folders.MANIFEST, self.model_dump(mode="json"))

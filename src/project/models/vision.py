@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 from project.data.collator import Collator, PreparedImage, stack
+from project.data.loader import chunked
+
+_CPU_CHUNK = 8
+"""Images a pass. With more, the tower's activations outgrow the processor's cache, and each image takes longer."""
 
 
 def image_features(model: Any, collator: Collator, images: Sequence[PreparedImage]) -> list[Tensor]:
@@ -22,7 +26,8 @@ def image_features(model: Any, collator: Collator, images: Sequence[PreparedImag
             continue
         pixels = image.pixels or collator.process(image.picture).pixels or {}
         alike[tuple(array.shape[1:] for array in pixels.values())].append((image, pixels))
-    for group in alike.values():
+    size = _CPU_CHUNK if model.device.type == "cpu" else len(images)
+    for group in (chunk for images_alike in alike.values() for chunk in chunked(images_alike, size)):
         inputs = stack([pixels | image.metadata for image, pixels in group])
         output = model.base_model.get_image_features(**to_device(inputs, model.device), return_dict=True)
         for (image, _), features in zip(group, output.pooler_output, strict=True):

@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning import Callback
 
-from project import terminal
-from project.runs import finishing
+from project import folders, terminal
+from project.runs import finishing, summary
 from project.runs.checkpoints import Progress, save_model
 from project.runs.result import Result
 from project.runs.run import Run
@@ -16,7 +16,7 @@ from project.tasks.tuner import Scores
 
 
 class Curves(Callback):
-    """Sends each step's figures to the progress bar and to MLflow."""
+    """Sends each step's figures to the progress bar and to MLflow, and keeps its examples."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._bar = run, ExitStack()
@@ -28,6 +28,11 @@ class Curves(Callback):
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._run.tracker.metrics(outputs, self._run.tuner.step)
+        if ranks.is_first() and (write := self._run.tuner.examples()):
+            folder = self._run.folder / "examples" / f"step-{self._run.tuner.step:06d}"
+            with folders.writing(folder) as draft:
+                write(draft)
+            self._run.tracker.artifact(folder, "examples")
         self._advance(note=f"loss {outputs['train/loss']:.3f}" if "train/loss" in outputs else "")
 
     def on_train_end(self, *_: Any) -> None:
@@ -48,6 +53,10 @@ class Checkpointing(Callback):
         run = self._run
         scores = run.score("base")
         run.keep_scores("base", scores)
+        audit = run.tuner.audit(scores["val"])
+        run.keep_scores("audit", {"val": audit})
+        run.tracker.metrics(audit.metrics, 0)
+        summary.audit(audit.metrics, audit.warnings)
         self._report(scores["val"])
         if ranks.is_first() and not run.tuner.backbone.adapter:
             save_model(run.tuner, run.manifest, run.checkpoints.start)

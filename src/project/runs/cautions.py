@@ -20,7 +20,7 @@ def before_training(run: Run) -> list[str]:
 
 
 def cut_text(run: Run) -> list[str]:
-    cut = set().union(*ranks.gather(run.tuner.backbone.cut))
+    cut = set().union(*ranks.gather({item for backbone in run.tuner.backbones() for item in backbone.cut}))
     run.tracker.metrics({"data/cut_items": len(cut)}, run.tuner.step)
     limit = run.config.collator.max_length
     return [f"The text of {len(cut)} item(s) was cut to fit {limit} tokens. Raise collator.max_length."] if cut else []

@@ -1,20 +1,22 @@
 """From what Hydra composed to a checked `RunConfig`."""
 
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from project.data.splits import EMBEDDED_SETS
 from project.errors import UserError
 from project.runs.config import RunConfig
+from project.settings import Settings
 
 DEMO = "experiment@_global_"
 """The slot in the defaults list for a demo's overlay. It comes before the user's own `experiment`, which so wins."""
-_ALWAYS_NAMED = ("task", "backbone", "merge")
+_ALWAYS_NAMED = ("task", "backbone", "privileged_profile", "merge")
+Config = TypeVar("Config", bound=Settings)
 
 
 def register_resolvers() -> None:
@@ -28,24 +30,45 @@ def register_resolvers() -> None:
 def run_config(composed: DictConfig) -> RunConfig:
     """Call inside a Hydra job. With no `data.path`, the config is composed again with the task's demo."""
     job = HydraConfig.get()
-    overrides: Any = OmegaConf.to_container(job.overrides.task)  # as typed; reading them would resolve `${…}`
+    overrides, typed = _overrides()
     choices = {group: str(option) for group, option in job.runtime.choices.items() if option and "hydra" not in group}
-    typed = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     if {"merge", "merge_strategy"} <= typed.keys() and choices["merge"] != choices["merge_strategy"]:
         raise UserError(
             f"merge={choices['merge']} and merge_strategy={choices['merge_strategy']} both pick the strategy, "
             "and they differ. Give one of them."
         )
     choices["merge"] = choices["merge_strategy"]
-    try:
-        if composed.data.path is None:
-            choices["demo"] = f"{composed.task.name}_demo"
-            composed = hydra.compose(job.job.config_name, [*overrides, f"{DEMO}={choices['demo']}"])
-        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}. Give it a plain value.") from error
+    if not OmegaConf.is_interpolation(composed.data, "path") and composed.data.get("path") is None:
+        choices["demo"] = f"{composed.task.name}_demo"
+        composed = hydra.compose(job.job.config_name, [*overrides, f"{DEMO}={choices['demo']}"])
+    values = _plain(composed)
     if values["data"]["path"] is None:
         raise UserError("data.path is null. Give it a file or a folder, or leave it out to run the demo.")
     named = [key for key in typed if key in choices and key not in (*_ALWAYS_NAMED, "merge_strategy")]
-    name = " ".join(["-".join(choices[group] for group in _ALWAYS_NAMED), *(f"{key}={typed[key]}" for key in named)])
+    name = " ".join(
+        ["-".join(filter(None, map(choices.get, _ALWAYS_NAMED))), *(f"{key}={typed[key]}" for key in named)]
+    )
     return RunConfig.parse({**values, "name": name, "choices": choices})
+
+
+def model_command_config(composed: DictConfig, kind: type[Config]) -> Config:
+    """For a command that takes `model=`, or else uses the untuned `backbone`."""
+    idle = [key for key in _overrides()[1] if key.partition(".")[0] in ("backbone", "collator", "model_profile")]
+    if composed.model is not None and idle:
+        raise UserError(f"model= says which backbone it needs, so {idle[0]} would do nothing. Give one of them.")
+    return kind.parse(_plain(composed))
+
+
+def _overrides() -> tuple[list[str], dict[str, str]]:
+    """The job's overrides as they were typed, and their values by key."""
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)  # reading them would resolve `${…}`
+    return overrides, dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+
+
+def _plain(composed: DictConfig) -> Any:
+    try:
+        return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} is missing. Add {error.full_key}=… to the command.") from error
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}. Give it a plain value.") from error

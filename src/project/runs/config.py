@@ -4,15 +4,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from project import folders
+from project.data.privileged.settings import PrivilegedProfile
 from project.data.settings import CollatorSettings, DataSettings
 from project.errors import UserError
 from project.merging.settings import MergeSettings, StrategySettings
 from project.models.settings import BackboneSettings, DtypeName, LoraSettings, Profile
-from project.settings import Settings, describe
+from project.settings import Settings
 from project.tasks.embedding.settings import EmbeddingSettings
+from project.tasks.opsd.settings import OpsdSettings
 from project.tasks.settings import OptimizerSettings
 
 CONFIG = "config.yaml"
@@ -74,7 +76,8 @@ class RunConfig(Settings):
     choices: dict[str, str]
     """The option that was chosen in each config group."""
     seed: Annotated[int, Field(ge=0, lt=2**63)]
-    task: EmbeddingSettings
+    task: EmbeddingSettings | OpsdSettings
+    privileged_profile: PrivilegedProfile | None = None
     backbone: BackboneSettings
     model_profile: Profile
     collator: CollatorSettings
@@ -86,6 +89,20 @@ class RunConfig(Settings):
     merge_strategy: StrategySettings
     tracking: TrackingSettings
 
+    @field_validator("task", mode="before")
+    @classmethod
+    def _by_name(cls, values: Any) -> Any:
+        """Left to the union, a mistake would be reported once for each task."""
+        if not isinstance(values, dict):
+            return values
+        return (OpsdSettings if values.get("name") == "opsd" else EmbeddingSettings).model_validate(values)
+
+    @model_validator(mode="after")
+    def _profile_goes_with_opsd(self) -> Self:
+        if isinstance(self.task, OpsdSettings) != (self.privileged_profile is not None):
+            raise ValueError("privileged_profile goes with task=opsd, and with no other task. Set both or neither.")
+        return self
+
     @model_validator(mode="after")
     def _merge_is_possible(self) -> Self:
         if self.merge.weights is not None and len(self.merge.weights) != self.merge.top_k:
@@ -96,13 +113,6 @@ class RunConfig(Settings):
         if self.merge.rank and self.lora.r is None:
             raise ValueError("merge.rank is an adapter's rank, and lora=none tunes full weights. Remove one of them.")
         return self
-
-    @classmethod
-    def parse(cls, values: Any) -> Self:
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise UserError(describe(error)) from error
 
     @classmethod
     def read(cls, run: Path) -> Self:

@@ -51,6 +51,7 @@ def finish(run: Run) -> Result:
             "it is. Lower optimizer.lr, train on more rows, or check the data."
         )
     warnings += [f"In the chosen model, {warning}" for warning in scores[chosen]["val"].warnings]
+    audit = run.kept_scores("audit")["val"]
     result = Result(
         task=run.config.task.name,
         metric=run.tuner.metric,
@@ -61,7 +62,8 @@ def finish(run: Run) -> Result:
         merged_from=tuple(folder.relative_to(run.folder).as_posix() for folder in top if "merged" in models),
         merged_rank=rank,
         scores=nan_as_null({name: {split: of.metrics for split, of in by.items()} for name, by in scores.items()}),
-        warnings=(*cautions.before_training(run), *cautions.cut_text(run), *warnings),
+        audit=nan_as_null(audit.metrics),
+        warnings=(*cautions.before_training(run), *audit.warnings, *cautions.cut_text(run), *warnings),
     )
     if ranks.is_first():
         _publish(run, result, models[chosen], scores | {"chosen": scores[chosen]}, progress.step)

@@ -22,6 +22,8 @@ class Result(Settings):
     merged_rank: int | None
     scores: dict[str, dict[str, dict[str, float | None]]]
     """By model, split and metric. A score that was not a number is null."""
+    audit: dict[str, float | None]
+    """What the task measured before training, such as its teacher's accuracy."""
     warnings: tuple[str, ...]
 
     @property

@@ -37,7 +37,7 @@ class Run:
     def keep_scores(self, name: str, scores: dict[str, Scores]) -> None:
         if ranks.is_first():
             self._scores_file(name).parent.mkdir(exist_ok=True)
-            folders.write_json(self._scores_file(name), nan_as_null({split: vars(scores[split]) for split in HELD_OUT}))
+            folders.write_json(self._scores_file(name), nan_as_null({split: vars(of) for split, of in scores.items()}))
 
     def kept_scores(self, name: str) -> dict[str, Scores]:
         return {

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,6 @@ from project.data.splits import Splits
 from project.runs import schedule, tracking_uri
 from project.runs.config import RunConfig
 from project.runs.result import Result
-
-_SHOWN = {"embedding": ("recall_at_1", "recall_at_5", "mrr", "ndcg_at_10")}
 
 
 def announce(config: RunConfig, splits: Splits[Any], folder: Path) -> None:
@@ -45,6 +44,16 @@ def fact(name: str, value: str) -> None:
     terminal.say(f"  {name:<8}{value}")
 
 
+def audit(metrics: Mapping[str, float], warnings: Sequence[str]) -> None:
+    if "teacher/val/accuracy" in metrics:
+        terminal.say(f"teacher: val accuracy {metrics['teacher/val/accuracy']:.3f}")
+    counts = {name.removeprefix("audit/rows_"): count for name, count in metrics.items() if "/rows_" in name and count}
+    if counts:
+        terminal.say("training rows: " + ", ".join(f"{name} {count:.0f}" for name, count in counts.items()))
+    for warning in warnings:
+        terminal.warn(warning)
+
+
 def conclude(config: RunConfig, result: Result, folder: Path) -> None:
     terminal.say()
     terminal.say(_table(result))
@@ -56,12 +65,16 @@ def conclude(config: RunConfig, result: Result, folder: Path) -> None:
     terminal.say(f"model/ is {chosen}, chosen on validation {result.metric} alone.")
     for warning in result.warnings:
         terminal.warn(warning)
-    use = f'import project; print(project.load({_python(shown(folder))}).encode_query(["a red apple"]).shape)'
     terminal.say("\nNext:", style="bold")
-    terminal.say(f"  python -c {shlex.quote(use)}")
+    if result.task == "opsd":
+        model = shlex.quote(f"model={shown(folder)}")
+        terminal.say(f"  python -m project.generate {model} input=QUESTIONS.jsonl output=answers.jsonl")
+    else:
+        use = f'import project; print(project.load({_python(shown(folder))}).encode_query(["a red apple"]).shape)'
+        terminal.say(f"  python -c {shlex.quote(use)}")
     terminal.say(f"  {ui_command(config)}")
     if "demo" in config.choices:
-        terminal.say("  python -m project.train data.path=YOUR_PAIRS.jsonl")
+        terminal.say(f"  python -m project.train task={result.task} data.path=YOUR_ROWS.jsonl")
 
 
 def ui_command(config: RunConfig) -> str:
@@ -83,7 +96,7 @@ def _python(text: str) -> str:
 
 
 def _table(result: Result) -> Table:
-    columns = [("val", result.metric), *(("test", metric) for metric in _SHOWN[result.task])]
+    columns = [("val", result.metric), *(("test", metric) for metric in result.scores["base"]["test"])]
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for split, metric in columns:
         table.add_column(f"{split}\n{metric}", justify="right")

@@ -57,11 +57,11 @@ class Tracker:
         metrics = [Metric(key, value, now, step) for key, value in values.items() if math.isfinite(value)]
         self._send(lambda client, run: client.log_batch(run, metrics=metrics))
 
-    def artifact(self, path: Path) -> None:
+    def artifact(self, path: Path, under: str = "") -> None:
         if path.is_dir():
-            self._send(lambda client, run: client.log_artifacts(run, str(path), path.name))
+            self._send(lambda client, run: client.log_artifacts(run, str(path), Path(under, path.name).as_posix()))
         else:
-            self._send(lambda client, run: client.log_artifact(run, str(path)))
+            self._send(lambda client, run: client.log_artifact(run, str(path), under or None))
 
     def end(self, status: str) -> None:
         self._send(lambda client, run: client.set_terminated(run, status))

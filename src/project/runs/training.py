@@ -3,7 +3,6 @@
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning import Trainer
@@ -11,8 +10,7 @@ from lightning import Trainer
 from project import terminal
 from project.data.datamodule import Batches, DataModule
 from project.data.rows import fingerprint
-from project.data.splits import Splits
-from project.errors import UserError
+from project.errors import UserError, is_out_of_memory
 from project.models import hardware
 from project.models.backbone import Backbone
 from project.models.settings import Manifest
@@ -20,27 +18,32 @@ from project.models.source import Source
 from project.runs import cautions, quiet, schedule, summary
 from project.runs.callbacks import Checkpointing, Curves, MergeAfterFit
 from project.runs.config import PRECISIONS, RunConfig
+from project.runs.inputs import Inputs
 from project.runs.result import Result
 from project.runs.run import Run
 from project.runs.tracking import Tracker
 from project.tasks.embedding.module import EmbeddingTuner
+from project.tasks.opsd.module import OpsdTuner
+from project.tasks.opsd.settings import OpsdSettings
 from project.tasks.tuner import Plan, Tuner
 
 _FEATURES = ".features"
 _MOST_WORKERS = 4
 
 
-def train(config: RunConfig, folder: Path, splits: Splits[Any], source: Source) -> Result:
+def train(config: RunConfig, folder: Path, inputs: Inputs) -> Result:
     quiet.silence_libraries()
     device = _device(config)
     with terminal.progress("Loading the model", None):
-        tuner = _tuner(config, splits, _backbone(config, source, device))
+        tuner = _tuner(config, inputs, _backbone(config, inputs.model, device))
     tracker = Tracker.start(config.tracking, config.name, {**config.choices, "run_folder": str(folder)})
-    run = Run(folder, config, splits, tuner, _manifest(config, tuner), tracker)
+    run = Run(folder, config, inputs.splits, tuner, _manifest(config, tuner), tracker)
     try:
         config.write(folder)
         _describe(run)
-        tuner.backbone.reuse_features(folder / _FEATURES, int(config.backbone.feature_cache_gb * 2**30))
+        features = config.backbone.feature_cache_dir or folder / _FEATURES
+        for backbone in tuner.backbones():
+            backbone.reuse_features(features, int(config.backbone.feature_cache_gb * 2**30))
         result = _fit(run, device)
     except BaseException as error:
         tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
@@ -70,13 +73,18 @@ def _backbone(config: RunConfig, source: Source, device: torch.device) -> Backbo
     return backbone.to(device)
 
 
-def _tuner(config: RunConfig, splits: Splits[Any], backbone: Backbone) -> Tuner:
+def _tuner(config: RunConfig, inputs: Inputs, backbone: Backbone) -> Tuner:
     workers = config.data.workers
     if workers is None:  # on a CPU, workers would only take cores from the model
         workers = 0 if backbone.device.type == "cpu" else min(_MOST_WORKERS, (os.cpu_count() or 1) - 1)
-    steps = schedule.count_steps(config, len(splits.train))
+    steps = schedule.count_steps(config, len(inputs.splits.train))
     plan = Plan(steps, config.data.batch_size, config.data.chunk_size, workers, config.seed, config.optimizer)
-    return EmbeddingTuner(backbone, plan, config.task, splits.train)
+    if not isinstance(config.task, OpsdSettings):
+        return EmbeddingTuner(backbone, plan, config.task, inputs.splits.train)
+    other = None
+    if inputs.teacher:
+        other = Backbone(inputs.teacher, config.model_profile, config.collator, backbone.dtype).to(backbone.device)
+    return OpsdTuner(backbone, plan, config.task, inputs.splits, other)
 
 
 def _manifest(config: RunConfig, tuner: Tuner) -> Manifest:
@@ -124,7 +132,9 @@ def _fit(run: Run, device: torch.device) -> Result:
     batches = Batches(rows, plan.batch_size, plan.seed, run.tuner.preparer())
     try:
         trainer.fit(run.tuner, datamodule=DataModule(batches, range(run.tuner.step, plan.steps), plan.workers))
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise UserError(
             f"The {device.type} device ran out of memory at {plan.rows_per_pass} rows a pass. Lower data.chunk_size, "
             "which keeps the gradient, or set backbone.gradient_checkpointing=true, or lower collator.image_size."

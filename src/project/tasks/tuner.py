@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -61,7 +62,7 @@ class Tuner(LightningModule, ABC):
     chunked backward passes.
     """
 
-    curves: ClassVar[tuple[str, ...]] = ("loss",)
+    curves: ClassVar[tuple[str, ...]] = ("train/loss",)
     """The keys of a `Tally`, with the loss first."""
     metric: str
     """The score that ranks checkpoints."""
@@ -97,15 +98,35 @@ class Tuner(LightningModule, ABC):
     def usage(self) -> dict[str, Any]:
         """The task's part of a model folder's manifest."""
 
+    def audit(self, base: Scores) -> Scores:
+        """Checks before training, given the untuned model's validation scores. The metrics have their MLflow names."""
+        return Scores({})
+
+    def after_update(self) -> None:
+        """Called when the weights have changed."""
+
+    def extra_state(self) -> dict[str, Tensor]:
+        """Tensors besides the weights that training changes. A resume fills them in place."""
+        return {}
+
+    def examples(self) -> Callable[[Path], None] | None:
+        """If this step has something for a person to look at, a function that writes it into a folder."""
+        return None
+
+    def backbones(self) -> list[Backbone]:
+        """The one that is trained, and any other that the task runs."""
+        return [module for module in self.children() if isinstance(module, Backbone)]
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, float]:
         curves = self.gradient(batch)
-        if "loss" in curves:  # otherwise the batch had nothing to learn from
-            curves |= self._update(batch.origins, curves["loss"])
+        if "train/loss" in curves:  # otherwise the batch had nothing to learn from
+            curves |= self._update(batch.origins, curves["train/loss"])
+            self.after_update()
         self.step += 1
-        return {f"train/{name}": value for name, value in curves.items()}
+        return curves
 
     def gradient(self, batch: Any) -> dict[str, float]:
         """Leaves the gradient of the mean loss over all ranks on the weights, with one sync, and returns the curves."""
@@ -156,4 +177,4 @@ class Tuner(LightningModule, ABC):
         lr = self.optimizer.param_groups[0]["lr"] = self.plan.lr(self.step)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return {"grad_norm": norm, "lr": lr}
+        return {"train/grad_norm": norm, "train/lr": lr}

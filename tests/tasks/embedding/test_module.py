@@ -23,7 +23,7 @@ def tuner_of(backbone, rows=ROWS, chunk_size=None, **settings):
 
 
 def step(tuner, rows=ROWS):
-    return tuner.gradient(tuner.preparer()(rows))["loss"], gradients(tuner)
+    return tuner.gradient(tuner.preparer()(rows))["train/loss"], gradients(tuner)
 
 
 def by_hand(backbone, contests, instructions=("Ask.", "Say.")):

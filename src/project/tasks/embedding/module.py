@@ -61,7 +61,7 @@ class EmbeddingTuner(Tuner):
             keep_graph=self.plan.rows_per_pass >= self.plan.rows_per_rank,
         )
         mine = losses[ranks.rank() :: ranks.count()]
-        return {"loss": (mine.sum(), len(mine))}
+        return {"train/loss": (mine.sum(), len(mine))}
 
     def score(self, rows: Sequence[Pair], label: str) -> Scores:
         return score_pairs(self.backbone, self.settings, rows, self.plan.rows_per_pass, self.plan.workers, label)

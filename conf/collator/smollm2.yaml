@@ -1,0 +1,1 @@
+max_length: 2048 # tokens an item, template included

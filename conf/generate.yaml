@@ -1,0 +1,22 @@
+defaults:
+  - command
+  - _self_
+  - backbone: smolvlm
+
+model: null # a run, a checkpoint or a merged adapter; null is the untuned backbone
+input: ??? # questions, in any format that task=opsd trains on
+output: ??? # a .jsonl file: the input's columns, completion, and prediction (the answer picked from it)
+image_root: null # where image paths start; null is beside the input
+max_new_tokens: null # null is the run's, or 128 for the untuned backbone
+dtype: null # float32, bfloat16 or float16; null is the run's, where the hardware has it
+
+hydra:
+  help:
+    template: |
+      Answer a file of questions, greedily.
+
+        python -m project.generate model=RUN input=questions.jsonl output=answers.jsonl
+
+      == Settings: change with key=value ==
+
+      $CONFIG

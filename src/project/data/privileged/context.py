@@ -1,0 +1,127 @@
+"""Building each row's teacher turn, once, from the profile's providers."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from project.data.formats import refuse_rows
+from project.data.images import Picture
+from project.data.privileged import facts, regions
+from project.data.privileged.settings import Columns, Crop, Function, PrivilegedProfile, Provider, Text
+from project.data.questions import FACT_COLUMNS, Question
+from project.data.rows import Item, digest_of
+from project.errors import UserError
+from project.functions import UserFunction
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    text: str = ""
+    crop: Picture | None = None
+    crop_source: regions.CropSource = "none"
+    keep_image: bool = True
+    has_facts: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Lesson:
+    """A question, and the turn that its teacher reads."""
+
+    question: Question
+    teacher: Item
+    context: Context
+    own_prompt: bool = False
+    """Whether `teacher` is the row's `teacher_prompt`."""
+
+    @property
+    def origin(self) -> str:
+        return self.question.origin
+
+    @property
+    def items(self) -> tuple[Item, ...]:
+        return (self.question.prompt, self.teacher)
+
+    @property
+    def digest(self) -> str:
+        """Of the question alone, so that runs with different profiles show the same fingerprints."""
+        return self.question.digest
+
+    def context_in(self, seen: Item) -> str:
+        """The context that is left in `seen`, the teacher's turn as it was cut to length."""
+        asked = self.question.prompt.text
+        if self.own_prompt:
+            return seen.text.replace(asked, "").strip() if asked else seen.text
+        return seen.text[len(asked) :].lstrip("\n")[: len(self.context.text)]
+
+
+def build_lessons(questions: Sequence[Question], profile: PrivilegedProfile, seed: int) -> list[Lesson]:
+    providers, contexts, problems = profile.active(), [], []
+    functions = {each.function: UserFunction(each.function) for each in providers if isinstance(each, Function)}
+    for question in questions:
+        context = Context()
+        try:
+            for provider in providers:
+                context = _add(context, provider, question, profile, functions)
+        except UserError as error:
+            problems.append(f"{question.origin}: {error}")
+        contexts.append(context)
+    refuse_rows(problems)
+    if profile.shuffle:
+        contexts = _deranged(contexts, seed)
+    return [_lesson(question, context, profile) for question, context in zip(questions, contexts, strict=True)]
+
+
+def _add(
+    context: Context,
+    provider: Provider,
+    question: Question,
+    profile: PrivilegedProfile,
+    functions: dict[str, UserFunction],
+) -> Context:
+    match provider:
+        case Columns(labels=labels):
+            blocks = {name: facts.render(question.cells.get(name), name) for name in labels}
+            lines = [f"{labels[name]}:{_gap(block)}{block}" for name, block in blocks.items() if block]
+            context = replace(context, has_facts=context.has_facts or any(blocks.get(name) for name in FACT_COLUMNS))
+        case Crop():
+            box, source = regions.evidence(question, profile.bbox_format, central=profile.central_crop)
+            if box is None:
+                return context
+            lines = [provider.text]
+            crop = question.prompt.pictures[0].crop(box)
+            context = replace(context, crop=crop, crop_source=source, keep_image=provider.keep_image)
+        case Text(text=text):
+            lines = [text]
+        case Function(function=name):
+            lines = [facts.render(functions[name](dict(question.cells)), f"the result of {name}")]
+    return replace(context, text="\n".join(filter(None, [context.text, *lines])))
+
+
+def _gap(block: str) -> str:
+    return "\n" if "\n" in block else " "
+
+
+def _lesson(question: Question, context: Context, profile: PrivilegedProfile) -> Lesson:
+    # A row's own prompt may hold the answer, and belongs to that row, so controls never use it.
+    if question.teacher_prompt and profile.use_teacher_prompt and profile.include_gold and not profile.shuffle:
+        return Lesson(question, question.teacher_prompt, Context(), own_prompt=True)
+    parts = list(question.prompt.parts)
+    if context.crop:
+        places = [index for index, part in enumerate(parts) if isinstance(part, Picture)]
+        if places and not context.keep_image:
+            parts[places[0]] = context.crop
+        else:
+            parts.insert(places[-1] + 1 if places else 0, context.crop)
+    if context.text:
+        parts += ["\n\n", context.text]
+        if profile.repeat_question and question.prompt.text:
+            parts += ["\n", question.prompt.text]
+    return Lesson(question, Item.of(*parts), context)
+
+
+def _deranged(contexts: Sequence[Context], seed: int) -> list[Context]:
+    """Each row gets the context of the next in a random cycle, and so never its own."""
+    cycle = list(range(len(contexts)))
+    random.Random(digest_of(seed)).shuffle(cycle)
+    donor = dict(zip(cycle, [*cycle[1:], cycle[0]], strict=True))
+    return [contexts[donor[index]] for index in range(len(contexts))]

@@ -1,0 +1,17 @@
+"""`python -m project.generate`: answer a file of questions."""
+
+from omegaconf import DictConfig
+
+from project import terminal
+from project.cli.command import run_command
+from project.runs.answering import GenerateConfig, answer_file
+from project.runs.composition import model_command_config
+
+
+def main(composed: DictConfig) -> None:
+    config = model_command_config(composed, GenerateConfig)
+    terminal.say(f"Wrote {answer_file(config)} answers to {config.output}.")
+
+
+if __name__ == "__main__":
+    run_command(main, "generate")

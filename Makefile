@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint ui
+.PHONY: setup demo test test-gpu lint ui
 
 setup: $(READY)
 
@@ -15,7 +15,10 @@ demo: $(READY)
 	$(BIN)/python -m project.train
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not gpu"
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest -m gpu -rs
 
 lint: $(READY)
 	$(BIN)/ruff check .

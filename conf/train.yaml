@@ -12,7 +12,8 @@ defaults:
   - experiment@_global_: null # the task's demo goes here when there is no data.path
   - experiment: null
 
-seed: 0 # for LoRA's start, the order of rows and dropout
+seed: 0 # for LoRA's start, the order of rows, dropout and rollouts
+resume: null # a run's folder; or auto, which in a fixed folder starts, carries on, or skips what is finished
 
 merge:
   top_k: 3 # how many checkpoints are kept and merged
@@ -28,6 +29,9 @@ hydra:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${random_suffix:}
   sweep:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${random_suffix:}
+  callbacks:
+    sweep:
+      _target_: project.runs.sweep.SweepCallback
   help:
     template: |
       Tune a vision-language model, merge its best checkpoints, and log the run to MLflow.

@@ -1,5 +1,6 @@
 import functools
 import os
+import runpy
 import shutil
 import sys
 from dataclasses import dataclass
@@ -33,6 +34,11 @@ def pairs_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def questions_file(tmp_path_factory):
+    return helpers.write_questions(tmp_path_factory.mktemp("questions"))
+
+
+@pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
     """An MLflow database with its tables made, which takes seconds."""
     from mlflow import MlflowClient
@@ -50,50 +56,53 @@ class Outcome:
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys, empty_store):
+def command(tmp_path, monkeypatch, capfd, empty_store):
     """Runs `python -m project.NAME` in this process, in an empty folder."""
-    import runpy
-
     monkeypatch.chdir(tmp_path)
     (tmp_path / "outputs").mkdir()
     shutil.copy(empty_store, tmp_path / "outputs")
 
     def run(name, *arguments):
-        capsys.readouterr()
+        capfd.readouterr()
         code = 0
         with mock.patch.object(sys, "argv", [name, *map(str, arguments)]), mock.patch.dict(os.environ):
             try:
                 runpy.run_module(f"project.{name}", run_name="__main__")
             except SystemExit as exit:
                 code = exit.code
-        return Outcome(code, *capsys.readouterr())
+        return Outcome(code, *capfd.readouterr())
 
     return run
 
 
 @pytest.fixture
-def tiny_run(checkpoint, pairs_file):
-    """The arguments of a short run on tiny Qwen2-VL."""
-    return [
-        "backbone=qwen2_vl",
-        f"backbone.path={checkpoint('qwen2_vl')}",
-        f"data.path={pairs_file}",
-        "data.batch_size=8",
-        "trainer.max_steps=6",
-        "trainer.precision=32-true",
-        "trainer.accelerator=cpu",
-        "optimizer.lr=1e-2",
-    ]
+def tiny_run(checkpoint, pairs_file, questions_file):
+    """The arguments of a short run on tiny Qwen2-VL into `run/`, with some added or replaced."""
+
+    def arguments(*given):
+        is_opsd = "task=opsd" in given
+        usual = [
+            "backbone=qwen2_vl",
+            f"backbone.path={checkpoint('qwen2_vl')}",
+            f"data.path={questions_file if is_opsd else pairs_file}",
+            "data.batch_size=8",
+            "trainer.max_steps=6",
+            "trainer.precision=32-true",
+            "trainer.accelerator=cpu",
+            "optimizer.lr=1e-2",
+            "hydra.sweep.dir=run" if "-m" in given else "hydra.run.dir=run",
+            *(["task.max_new_tokens=4"] if is_opsd else []),
+        ]
+        keys = {argument.partition("=")[0] for argument in given}
+        return [*(argument for argument in usual if argument.partition("=")[0] not in keys), *given]
+
+    return arguments
 
 
 @pytest.fixture
 def train(command, tiny_run):
-    """Trains into `run/`, with arguments that add to the short run's or replace them."""
-
     def run(*arguments, code=0):
-        given = {argument.partition("=")[0] for argument in arguments}
-        where = "hydra.sweep.dir=run" if "-m" in arguments else "hydra.run.dir=run"
-        outcome = command("train", *(a for a in [*tiny_run, where] if a.partition("=")[0] not in given), *arguments)
+        outcome = command("train", *tiny_run(*arguments))
         assert outcome.code == code, outcome.err
         return outcome
 

@@ -3,13 +3,17 @@
 import json
 from pathlib import Path
 
+import hydra
 import numpy as np
 import torch
 import yaml
+from mlflow import MlflowClient
+from omegaconf import OmegaConf
 from PIL import Image
 
 from project.cli.command import CONF
 from project.data.images import Picture
+from project.data.privileged.settings import PrivilegedProfile
 from project.data.rows import Item
 from project.data.settings import CollatorSettings
 from project.models.backbone import Backbone
@@ -52,6 +56,34 @@ def write_pairs(folder, count=40):
         query = {"query_image": f"{index}.png"} if index % 4 else {"query_text": f"question {index}"}
         rows.append({**query, "positive_text": f"answer {index}", "negative_text": [f"wrong {index}"][: index % 2]})
     return write_jsonl(folder / "pairs.jsonl", rows)
+
+
+def write_questions(folder, count=40, *, images=True, answers=True):
+    """A file of questions of unequal length. Three in four have an image and a box."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for index in range(count):
+        row = {"prompt": f"What color is shape {index}?" + " Look." * (index % 3), "hint": "It is red."}
+        if images and index % 4:
+            noise(index, (56, 28 * (1 + index % 3))).save(folder / f"{index}.png")
+            row |= {"image": f"{index}.png", "bbox": [0, 0, 0.5, 1], "visual_fact": "A red circle."}
+        rows.append(row | ({"answer": "red"} if answers else {}))
+    return write_jsonl(folder / "questions.jsonl", rows)
+
+
+def privileged_profile(name, *overrides):
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        composed = hydra.compose("train", ["task=opsd", f"privileged_profile={name}", *overrides])
+    return PrivilegedProfile.parse(OmegaConf.to_container(composed.privileged_profile))
+
+
+def result_of(run="run"):
+    return json.loads(Path(run, "result.json").read_text())
+
+
+def mlflow_runs(database="outputs/mlflow.db"):
+    client = MlflowClient(f"sqlite:///{Path(database).absolute()}")
+    return client, client.search_runs([client.get_experiment_by_name("vlmtune").experiment_id])
 
 
 def preset(group, name):

@@ -7,27 +7,27 @@ from types import SimpleNamespace
 import pytest
 
 from project.cli.command import CONF
-from project.runs import job, schedule
+from project.runs import dispatch, schedule
 
 OPTIONS = sorted(f"{file.parent.name}={file.stem}" for file in CONF.glob("*/*.yaml"))
 
 
 @pytest.fixture
 def composed(command, monkeypatch):
-    """The config of each job that a command line would run."""
+    """The config that a command line would run."""
 
     def compose(*arguments):
         configs = []
 
-        def record(config, *_):
+        def record(config, *_, **__):
             configs.append(config)
             return SimpleNamespace(validation_score=0)
 
         with monkeypatch.context() as patch:
-            patch.setattr(job, "run_job", record)
+            patch.setattr(dispatch, "run_job", record)
             outcome = command("train", *arguments)
         assert outcome.code == 0, outcome.err
-        return configs if "-m" in arguments else configs[0]
+        return configs[0]
 
     return compose
 
@@ -35,7 +35,8 @@ def composed(command, monkeypatch):
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_option_composes(composed, option):
     group, name = option.split("=")
-    assert composed(option).choices[group] == name
+    needs = ["task=opsd"] if group == "privileged_profile" or "opsd" in name else []
+    assert composed(*needs, option).choices[group] == name
 
 
 def test_a_backbone_selects_its_own_collator_and_profile_unless_they_are_set(composed):
@@ -45,8 +46,8 @@ def test_a_backbone_selects_its_own_collator_and_profile_unless_they_are_set(com
 
 
 @pytest.mark.parametrize("group", ["merge", "merge_strategy"])
-def test_either_spelling_picks_the_strategy_in_a_sweep(composed, group):
-    configs = composed("-m", f"{group}=slerp,linear")
+def test_either_spelling_picks_the_strategy(composed, group):
+    configs = [composed(f"{group}={name}") for name in ("slerp", "linear")]
     assert [(config.merge_strategy.name, config.choices["merge"]) for config in configs] == [
         ("slerp", "slerp"),
         ("linear", "linear"),
@@ -54,6 +55,7 @@ def test_either_spelling_picks_the_strategy_in_a_sweep(composed, group):
 
 
 def test_demo_settings_apply_only_without_a_data_path_and_give_way_to_the_user(composed):
+    assert composed("task=opsd").data.path.name == "charts"
     demo = composed()
     assert (demo.data.path.name, demo.collator.image_size) == ("emoji", 256)
     assert composed("collator.image_size=128").collator.image_size == 128
@@ -118,6 +120,16 @@ def test_text_stays_text_in_the_config_and_in_its_stored_form(composed, tmp_path
         ("backbone.path=./absent", "does not exist. Check backbone.path"),
         ("backbone.path=nobody/nothing", "can't be downloaded"),
         ("tracking.uri=mlruns", "sqlite:///"),
+        ("trainer.devices=0", "a number of devices"),
+        ("trainer.num_nodes=2", "torchrun or srun"),
+        ("resume=auto", "Set hydra.run.dir"),
+        ("resume=absent", "not a run's folder"),
+        ("privileged_profile=text", "privileged_profile is not a setting of this run"),
+        ("task=opsd task.beta=2", "task.beta=2"),
+        ("task=opsd task.estimator=sampled", "task.beta=1"),
+        ("task=opsd task.scorer=fuzzy", "match, relaxed, or a function"),
+        ("task=opsd task.scorer=absent.py:score", "can't be loaded"),
+        ("task=opsd backbone=smollm2", "reads text only"),
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(command, tmp_path, arguments, message):

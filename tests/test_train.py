@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from mlflow import MlflowClient
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText
 
@@ -21,16 +20,7 @@ from project.models.settings import Manifest
 from project.runs.config import RunConfig
 from project.tasks.embedding.module import EmbeddingTuner
 from project.tasks.tuner import Scores
-from tests.helpers import noise, relative_error, write_jsonl, write_pairs
-
-
-def result_of(run="run"):
-    return json.loads(Path(run, "result.json").read_text())
-
-
-def mlflow_runs():
-    client = MlflowClient(f"sqlite:///{Path.cwd()}/outputs/mlflow.db")
-    return client, client.search_runs([client.get_experiment_by_name("vlmtune").experiment_id])
+from tests.helpers import mlflow_runs, noise, relative_error, result_of, write_jsonl, write_pairs
 
 
 def updates(base, folder):
@@ -89,7 +79,7 @@ def test_a_run_learns_and_leaves_its_folder_and_its_mlflow_record(train, pairs_f
     assert result["scores"]["merged"]["val"]["mrr"] > result["scores"]["base"]["val"]["mrr"] + 0.15
     assert (result["format"], result["task"], result["metric"]) == (1, "embedding", "mrr")
     assert sorted(entry.name for entry in Path("run").iterdir()) == sorted(
-        ["checkpoints", "config.yaml", "merged", "model", "result.json", "scores"]
+        ["checkpoints", "config.yaml", "merged", "model", "result.json", "scores", "state.json"]
     )
     assert {f"checkpoints/{entry.name}" for entry in Path("run/checkpoints").iterdir()} == {
         *result["merged_from"],
@@ -203,15 +193,6 @@ def test_the_same_seed_gives_the_same_weights_and_another_does_not(train):
         train(f"hydra.run.dir={name}", f"seed={seed}", "trainer.max_steps=2", "lora.dropout=0.1")
         weights.append(Path(name, "checkpoints/last/adapter_model.safetensors").read_bytes())
     assert weights[0] == weights[1] != weights[2]
-
-
-@pytest.mark.parametrize("group", ["merge", "merge_strategy"])
-def test_a_sweep_gives_two_runs_with_the_same_metric_names(train, group):
-    train("-m", f"{group}=slerp,linear", "trainer.max_steps=3")
-    runs = {run.info.run_id: run for run in mlflow_runs()[1]}
-    first, second = (runs[result_of(f"run/{job}")["mlflow_run_id"]] for job in (0, 1))
-    assert (first.data.tags["merge"], second.data.tags["merge"]) == ("slerp", "linear")
-    assert first.data.metrics.keys() == second.data.metrics.keys()
 
 
 def test_awkward_paths_work_as_typed(train, checkpoint, tmp_path):

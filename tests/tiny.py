@@ -78,7 +78,13 @@ def smolvlm():
     return tf.Idefics3ForConditionalGeneration(config), processor
 
 
-FAMILIES = {"qwen2_vl": qwen2_vl, "smolvlm": smolvlm}
+def smollm2():
+    words = tokenizer(["<|endoftext|>", "<|im_start|>", "<|im_end|>"], "<|im_end|>")
+    words.chat_template = _CHATML
+    return tf.LlamaForCausalLM(tf.LlamaConfig(**_text_config(words, tie_word_embeddings=True))), words
+
+
+FAMILIES = {"smollm2": smollm2, "qwen2_vl": qwen2_vl, "smolvlm": smolvlm}
 
 
 def save(family, folder, seed=0):

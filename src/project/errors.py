@@ -1,8 +1,21 @@
-"""The error for a mistake of the user's."""
+"""The ways in which a command ends early without being at fault."""
+
+import signal
 
 
 class UserError(ValueError):
     """A mistake that the user can fix. The message names the cause and the fix; commands print it alone."""
+
+
+class Stopped(BaseException):
+    """A signal asked us to stop. Like `KeyboardInterrupt`, it passes through `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.status = 128 + number
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.args[0]).name}."
 
 
 def is_out_of_memory(error: BaseException) -> bool:

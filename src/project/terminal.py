@@ -19,6 +19,11 @@ _bars = Progress(
 )
 
 
+def mute(muted: bool) -> None:
+    """For every rank but the first. Errors are still shown."""
+    _out.quiet = muted
+
+
 def say(message: RenderableType = "", style: str | None = None) -> None:
     """Lines of text are left unbroken, so that a path or a command can be copied."""
     _out.print(message, style=style, soft_wrap=isinstance(message, str))
@@ -28,8 +33,9 @@ def warn(message: str) -> None:
     say(f"WARNING: {message}", style="bold yellow")
 
 
-def fail(message: str) -> None:
-    _err.print(f"Error: {message}", style="red", soft_wrap=True)
+def fail(problem: str | BaseException) -> None:
+    lines = [f"Error: {problem}", *getattr(problem, "__notes__", ())]
+    _err.print("\n".join(lines), style="red", soft_wrap=True)
 
 
 @contextmanager

@@ -11,13 +11,13 @@ from typing import Any
 
 import hydra
 import yaml
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from project import terminal
 from project.cli.arguments import for_hydra
-from project.errors import UserError
+from project.errors import Stopped, UserError
 from project.runs import composition, quiet
 
 _PACKAGE = Path(__file__).parents[1]
@@ -32,12 +32,15 @@ def run_command(main: Callable[[DictConfig], Any], config_name: str) -> None:
     try:
         sys.argv[1:] = for_hydra(sys.argv[1:])
         hydra.main(config_path=str(CONF), config_name=config_name, version_base="1.3")(_reporting(main))()
-    except (UserError, OSError) as error:
-        terminal.fail(str(error))
-        sys.exit(1)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         terminal.fail(_explain(error))
         sys.exit(1)
+    except (UserError, OSError) as error:
+        terminal.fail(error)
+        sys.exit(1)
+    except Stopped as stop:
+        terminal.fail(stop)
+        sys.exit(stop.status)
     except KeyboardInterrupt:
         terminal.fail("Interrupted.")
         sys.exit(130)
@@ -51,7 +54,7 @@ def _reporting(main: Callable[[DictConfig], Any]) -> Callable[[DictConfig], Any]
         try:
             return main(composed)
         except (UserError, OSError) as error:
-            terminal.fail(str(error))
+            terminal.fail(error)
             sys.exit(1)
 
     return job
@@ -59,8 +62,9 @@ def _reporting(main: Callable[[DictConfig], Any]) -> Callable[[DictConfig], Any]
 
 def _explain(error: Exception) -> str:
     text = str(error).strip()
-    if absent := re.search(r"Could not find '(\w+)/([^']*)'\s+Available options in .*:((?:\n[ \t]+\S+)+)", text):
-        return f"{absent[1]}={absent[2]} does not exist. Choose one of {', '.join(absent[3].split())}."
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        return f"{group}={option} does not exist. Choose one of {', '.join(error.options)}."
     if isinstance(error, OverrideParseException):
         return f"{error.override!r} can't be read. Write key=value, and quote a value that has special characters."
     if unknown := re.match(r"Could not override '([^']+)'", text):

@@ -23,10 +23,10 @@ class FeatureStore:
     When it is full it keeps what it has: an epoch reads every image once, so eviction would turn all hits into misses.
     """
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, writers: int = 1) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self._room = max_bytes - sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        self._room = (max_bytes - sum(file.stat().st_size for file in folder.glob("*.safetensors"))) // writers
         self._full = False
 
     def layout(self, digest: str) -> Layout | None:

@@ -1,5 +1,8 @@
 """Preparing batches ahead of the model, in worker processes if asked."""
 
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -30,7 +33,12 @@ class Loader(Dataset[Any], Generic[Job, Batch]):
     def __iter__(self) -> Iterator[Batch]:
         # A generator of its own keeps the loader from drawing on the random numbers of the training step.
         batches = DataLoader(
-            self, batch_size=None, collate_fn=_as_it_is, num_workers=self._workers, generator=torch.Generator()
+            self,
+            batch_size=None,
+            collate_fn=_as_it_is,
+            num_workers=self._workers,
+            worker_init_fn=_heed_only_parent,
+            generator=torch.Generator(),
         )
         for batch in batches:
             if isinstance(batch, UserError):
@@ -40,6 +48,21 @@ class Loader(Dataset[Any], Generic[Job, Batch]):
 
 def chunked(items: Sequence[Job], size: int) -> list[Sequence[Job]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _heed_only_parent(_: int) -> None:
+    """Ctrl-C and SLURM signal workers too, and a worker that died would end the run before it could save."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    def wait() -> None:
+        while signal.sigwaitinfo(numbers).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -21,6 +21,7 @@ from project.models import pretrained, vision, weights
 from project.models.settings import LoraSettings, Profile
 from project.models.source import Source
 
+_SAMPLE = 4096
 _SEEING = ("vision_tower", "projector")
 
 
@@ -31,6 +32,8 @@ class Backbone(nn.Module):
         super().__init__()
         self.source, self.profile, self.dtype, self._sizing = source, profile, dtype, collator
         self.model: Any = pretrained.load_model(source, profile, dtype)
+        self.signature = vision.weights_digest(weight.flatten()[:_SAMPLE] for weight in self.model.parameters())
+        """Tells one checkpoint from another, by the start of each of its tensors."""
         processor = pretrained.load_processor(source, profile, collator, self.model.config)
         self.collator = Collator(processor, collator.max_length)
         self.cut: set[str] = set()
@@ -92,12 +95,12 @@ class Backbone(nn.Module):
         if self._vision_is_trained():
             self.collator.store = None
 
-    def reuse_features(self, folder: Path, max_bytes: int) -> None:
+    def reuse_features(self, folder: Path, max_bytes: int, writers: int = 1) -> None:
         """Keeps each image's features under `folder`, unless something that makes them is trained."""
         if self.profile.vision_tower and max_bytes and not self._vision_is_trained():
             software = [transformers.__version__, self.device.type, self.model.config.to_json_string()]
             makers = [*software, self.collator.preprocessing, vision.weights_digest(self._vision_weights())]
-            self.collator.store = FeatureStore(folder / digest_of(makers), max_bytes)
+            self.collator.store = FeatureStore(folder / digest_of(makers), max_bytes, writers)
 
     def pixels_seen(self, picture: Picture) -> int:
         """The area at which the model looks at a picture."""
@@ -106,6 +109,14 @@ class Backbone(nn.Module):
 
     def save(self, folder: Path) -> None:
         weights.save(self.model, self.adapter, folder)
+
+    def describe_adapter(self, folder: Path) -> None:
+        if self.adapter:
+            weights.describe(self.adapter, folder)
+
+    def restore(self, folder: Path) -> None:
+        """Takes up a checkpoint of this very training."""
+        weights.restore(self.model, self.adapter, folder)
 
     def load(self, folder: Path) -> None:
         """Takes a folder's trained weights in place of the present ones, for inference."""

@@ -1,9 +1,11 @@
 """The `backbone`, `model_profile` and `lora` config groups, and the manifest of a model folder."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -27,8 +29,14 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def absolute_if_local(name: str) -> str:
+    """A folder's whole path, so that a stored config means the same from anywhere; a Hub name as it is."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if os.path.isdir(folder) else name  # noqa: PTH112 (never raises)
+
+
 class BackboneSettings(Settings):
-    path: Annotated[str, Field(min_length=1)]
+    path: Annotated[str, Field(min_length=1), AfterValidator(absolute_if_local)]
     gradient_checkpointing: bool = False
     feature_cache_gb: NonNegativeFloat = 16
     feature_cache_dir: AbsolutePath | None = None

@@ -48,10 +48,24 @@ def trained(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def save(model: nn.Module, adapter: PeftModel | None, folder: Path) -> None:
     if adapter:
-        adapter.active_peft_config.save_pretrained(str(folder))
+        describe(adapter, folder)
         save_tensors(get_peft_model_state_dict(adapter, save_embedding_layers=False), folder / folders.ADAPTER_WEIGHTS)
     else:
         save_tensors(dict(trained(model)), folder / folders.TRAINED_WEIGHTS)
+
+
+def describe(adapter: PeftModel, folder: Path) -> None:
+    adapter.active_peft_config.save_pretrained(str(folder))
+
+
+@torch.no_grad()
+def restore(model: nn.Module, adapter: PeftModel | None, folder: Path) -> None:
+    """Fills the trained weights in place from what `save` wrote, so that an optimiser keeps hold of them."""
+    own = get_peft_model_state_dict(adapter, save_embedding_layers=False) if adapter else dict(trained(model))
+    stored = load_tensors(folder / (folders.ADAPTER_WEIGHTS if adapter else folders.TRAINED_WEIGHTS))
+    _check_fit(folder, stored, own)
+    for name, tensor in stored.items():
+        own[name].copy_(tensor)
 
 
 def load(model: Any, folder: Path) -> PeftModel | None:

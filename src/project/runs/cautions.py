@@ -19,8 +19,12 @@ def before_training(run: Run) -> list[str]:
     return cautions
 
 
+def cut_items(run: Run) -> set[str]:
+    return set().union(*ranks.gather({item for backbone in run.tuner.backbones() for item in backbone.cut}))
+
+
 def cut_text(run: Run) -> list[str]:
-    cut = set().union(*ranks.gather({item for backbone in run.tuner.backbones() for item in backbone.cut}))
+    cut = cut_items(run)
     run.tracker.metrics({"data/cut_items": len(cut)}, run.tuner.step)
     limit = run.config.collator.max_length
     return [f"The text of {len(cut)} item(s) was cut to fit {limit} tokens. Raise collator.max_length."] if cut else []

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Self
 
 from project import folders
+from project.models import weights
 from project.models.settings import Manifest
 from project.settings import Settings
+from project.tasks import ranks
 from project.tasks.tuner import Tuner
 
-_PROGRESS = "progress.json"
+_PROGRESS, _TRAINING_STATE = "progress.json", "training_state.safetensors"
 
 
 class Ranked(Settings):
@@ -22,6 +24,8 @@ class Progress(Settings):
     step: int = 0
     top: tuple[Ranked, ...] = ()
     """Best first."""
+    cut: tuple[str, ...] = ()
+    """The items that have lost text to `max_length` so far."""
 
     def ranking(self, score: float, top_k: int, *, higher_is_better: bool) -> Self:
         """With this step's score among the top k, if it belongs there. Of equal scores the later step wins."""
@@ -54,9 +58,28 @@ class Checkpoints:
         with folders.writing(self.last) as draft:
             tuner.backbone.save(draft)
             manifest.write(draft)
+            weights.save_tensors(tuner.training_state(), draft / _TRAINING_STATE)
             folders.write_json(draft / _PROGRESS, progress.model_dump())
         for folder in set(self.folder.glob("*step-*")) - kept:
             shutil.rmtree(folder)
+
+    def restore(self, tuner: Tuner, manifest: Manifest) -> Progress:
+        """Puts the tuner where the last completed save left it. With no save, it stays at the start."""
+        if ranks.is_first():
+            folders.recover(self.last)
+        ranks.gather(None)
+        if not self.last.exists():
+            return Progress()
+        progress = self.progress()
+        tuner.backbone.restore(self.last)
+        tuner.restore(progress.step, weights.load_tensors(self.last / _TRAINING_STATE))
+        tuner.backbone.cut.update(progress.cut)
+        ranks.gather(None)
+        for folder in (self.start, self.last, *(self.at(entry.step) for entry in progress.top)):
+            if ranks.is_first() and folder.exists() and Manifest.read(folder) != manifest:  # the base model has moved
+                tuner.backbone.describe_adapter(folder)
+                manifest.write(folder)
+        return progress
 
 
 def save_model(tuner: Tuner, manifest: Manifest, folder: Path) -> None:

@@ -1,6 +1,8 @@
 """From what Hydra composed to a checked `RunConfig`."""
 
 import os
+from functools import reduce
+from pathlib import Path
 from typing import Any, TypeVar
 
 import hydra
@@ -10,6 +12,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from project.data.splits import EMBEDDED_SETS
 from project.errors import UserError
+from project.runs import resume
 from project.runs.config import RunConfig
 from project.settings import Settings
 
@@ -30,7 +33,7 @@ def register_resolvers() -> None:
 def run_config(composed: DictConfig) -> RunConfig:
     """Call inside a Hydra job. With no `data.path`, the config is composed again with the task's demo."""
     job = HydraConfig.get()
-    overrides, typed = _overrides()
+    given, typed = overrides()
     choices = {group: str(option) for group, option in job.runtime.choices.items() if option and "hydra" not in group}
     if {"merge", "merge_strategy"} <= typed.keys() and choices["merge"] != choices["merge_strategy"]:
         raise UserError(
@@ -40,8 +43,9 @@ def run_config(composed: DictConfig) -> RunConfig:
     choices["merge"] = choices["merge_strategy"]
     if not OmegaConf.is_interpolation(composed.data, "path") and composed.data.get("path") is None:
         choices["demo"] = f"{composed.task.name}_demo"
-        composed = hydra.compose(job.job.config_name, [*overrides, f"{DEMO}={choices['demo']}"])
+        composed = hydra.compose(job.job.config_name, [*given, f"{DEMO}={choices['demo']}"])
     values = _plain(composed)
+    del values["resume"]
     if values["data"]["path"] is None:
         raise UserError("data.path is null. Give it a file or a folder, or leave it out to run the demo.")
     named = [key for key in typed if key in choices and key not in (*_ALWAYS_NAMED, "merge_strategy")]
@@ -51,21 +55,37 @@ def run_config(composed: DictConfig) -> RunConfig:
     return RunConfig.parse({**values, "name": name, "choices": choices})
 
 
+def resumed_config(composed: DictConfig, run: Path) -> RunConfig:
+    """A run's saved config, with what was typed on this command line."""
+    saved = RunConfig.read(run)
+    values, choices = saved.model_dump(mode="json"), HydraConfig.get().runtime.choices
+    for key in overrides()[1].keys() - {"resume"}:
+        if key in choices:
+            if choices[key] != saved.choices.get(key):
+                raise resume.refusal({key: (saved.choices.get(key), choices[key])}, run)
+            continue
+        *groups, name = key.split(".")
+        value = OmegaConf.select(composed, key)
+        holder = reduce(lambda holder, group: holder.setdefault(group, {}), groups, values)
+        holder[name] = _plain(value) if OmegaConf.is_config(value) else value
+    return RunConfig.parse(values)
+
+
 def model_command_config(composed: DictConfig, kind: type[Config]) -> Config:
     """For a command that takes `model=`, or else uses the untuned `backbone`."""
-    idle = [key for key in _overrides()[1] if key.partition(".")[0] in ("backbone", "collator", "model_profile")]
+    idle = [key for key in overrides()[1] if key.partition(".")[0] in ("backbone", "collator", "model_profile")]
     if composed.model is not None and idle:
         raise UserError(f"model= says which backbone it needs, so {idle[0]} would do nothing. Give one of them.")
     return kind.parse(_plain(composed))
 
 
-def _overrides() -> tuple[list[str], dict[str, str]]:
+def overrides() -> tuple[list[str], dict[str, str]]:
     """The job's overrides as they were typed, and their values by key."""
-    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)  # reading them would resolve `${…}`
-    return overrides, dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    given: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)  # reading them would resolve `${…}`
+    return given, dict(override.lstrip("+").partition("=")[::2] for override in given)
 
 
-def _plain(composed: DictConfig) -> Any:
+def _plain(composed: Any) -> Any:
     try:
         return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:

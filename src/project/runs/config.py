@@ -1,10 +1,11 @@
 """A run's whole config, checked before torch loads, and its stored form."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from project import folders
 from project.data.privileged.settings import PrivilegedProfile
@@ -12,6 +13,7 @@ from project.data.settings import CollatorSettings, DataSettings
 from project.errors import UserError
 from project.merging.settings import MergeSettings, StrategySettings
 from project.models.settings import BackboneSettings, DtypeName, LoraSettings, Profile
+from project.runs import tracking_uri
 from project.settings import Settings
 from project.tasks.embedding.settings import EmbeddingSettings
 from project.tasks.opsd.settings import OpsdSettings
@@ -33,16 +35,21 @@ _Limit = Annotated[PositiveInt | None, BeforeValidator(lambda value: None if val
 class TrainerSettings(Settings):
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
     devices: Any = 1
+    num_nodes: PositiveInt = 1
     max_epochs: _Limit = None
     max_steps: _Limit = None
     val_check_interval: Any = None
     precision: Annotated[str, BeforeValidator(str)] = "auto"
+    checkpoint_minutes: PositiveFloat | None = 30
 
     @field_validator("devices")
     @classmethod
-    def _one_device(cls, value: Any) -> Any:
-        if value != 1:
-            raise ValueError("it should be 1; a run uses one device")
+    def _count_or_indices(cls, value: Any) -> Any:
+        if value in ("auto", -1):
+            return "auto"
+        is_list = isinstance(value, list) and all(type(index) is int and index >= 0 for index in value)
+        if not ((type(value) is int and value > 0) or (is_list and 0 < len(value) == len(set(value)))):
+            raise ValueError("it should be a number of devices, a list of GPUs such as [0,2], or auto")
         return value
 
     @field_validator("val_check_interval")
@@ -70,11 +77,27 @@ class TrackingSettings(Settings):
     uri: str | None = None
     experiment: Annotated[str, Field(min_length=1)] = "vlmtune"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _pinned_and_without_secret(cls, values: Any) -> Any:
+        """The store is named in full, so that a resume finds it from any folder, unless the environment names it."""
+        uri = values.get("uri") if isinstance(values, dict) else None
+        if isinstance(uri, str) and tracking_uri.has_secret(uri):
+            raise ValueError(
+                "tracking.uri holds a secret, which would be saved. Put it in MLFLOW_TRACKING_URI instead."
+            )
+        if isinstance(values, dict) and isinstance(uri, str | None):
+            resolved = tracking_uri.resolve(uri)
+            return values if uri is None and os.environ.get("MLFLOW_TRACKING_URI") else {**values, "uri": resolved}
+        return values
+
 
 class RunConfig(Settings):
     name: str
     choices: dict[str, str]
     """The option that was chosen in each config group."""
+    parent_run_id: str | None = None
+    """The MLflow run of the sweep that this run is a job of."""
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     task: EmbeddingSettings | OpsdSettings
     privileged_profile: PrivilegedProfile | None = None
@@ -127,7 +150,7 @@ class RunConfig(Settings):
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
-        return _flatten(self.model_dump(mode="json", exclude={"name", "choices"}))
+        return _flatten(self.model_dump(mode="json", exclude={"name", "choices", "parent_run_id"}))
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Everything that a run reads, found and checked before torch loads."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,8 @@ class Inputs:
     teacher: Source | None
 
 
-def find_inputs(config: RunConfig) -> Inputs:
+def find_inputs(config: RunConfig, revisions: Mapping[str, str]) -> Inputs:
+    """`revisions` pins Hub models to the commits that a resumed run started with."""
     task = config.task
     splits: Splits[Any] = _lessons(config, task) if isinstance(task, OpsdSettings) else _pairs(config)
     if not config.model_profile.vision_tower:
@@ -33,7 +35,8 @@ def find_inputs(config: RunConfig) -> Inputs:
                     f"{row.origin} has an image, and {config.backbone.path} reads text only. "
                     "Set data.path to rows without images, or choose a backbone that sees."
                 )
-    return Inputs(splits, find_source(config.backbone.path, config.model_profile), _teacher(config))
+    model = find_source(config.backbone.path, config.model_profile, revisions.get(config.backbone.path))
+    return Inputs(splits, model, _teacher(config, revisions))
 
 
 def _pairs(config: RunConfig) -> Splits[Pair]:
@@ -67,11 +70,11 @@ def _lessons(config: RunConfig, task: OpsdSettings) -> Splits[Lesson]:
     return Splits(lessons["train"], lessons["val"], lessons["test"], questions.cut)
 
 
-def _teacher(config: RunConfig) -> Source | None:
+def _teacher(config: RunConfig, revisions: Mapping[str, str]) -> Source | None:
     if not isinstance(config.task, OpsdSettings) or config.task.teacher in SELF_TEACHERS:
         return None
     try:
-        return find_source(config.task.teacher, config.model_profile)
+        return find_source(config.task.teacher, config.model_profile, revisions.get(config.task.teacher))
     except UserError as error:
         reason = str(error).replace("backbone.path", "task.teacher")
         raise UserError(

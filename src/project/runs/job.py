@@ -1,24 +1,138 @@
 """One job from config to result. All that can be checked without torch is checked first."""
 
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from project import terminal
-from project.errors import UserError
-from project.runs import summary, tracking_uri
+from project.errors import Stopped, UserError
+from project.runs import resume, summary
 from project.runs.config import CONFIG, RunConfig
 from project.runs.inputs import find_inputs
+from project.runs.launch import placement, stopping, supervisor
+from project.runs.launch.placement import Placement
 from project.runs.result import Result
+from project.runs.state import State
+
+_LOCK = ".lock"
 
 
-def run_job(config: RunConfig, folder: Path) -> Result:
-    if (folder / CONFIG).exists():
-        raise UserError(f"{folder} holds a run already, and it won't be overwritten. Set another hydra.run.dir.")
-    tracking_uri.resolve(config.tracking.uri)
-    inputs = find_inputs(config)
-    config = config.model_copy(update={"backbone": config.backbone.model_copy(update={"path": inputs.model.path})})
-    summary.announce(config, inputs.splits, folder)
-    with terminal.progress("Loading libraries", None):
-        from project.runs.training import train
-    result = train(config, folder, inputs)
+def run_job(config: RunConfig, folder: Path, *, carry_on: bool = False, apart: bool = False) -> Result:
+    """`carry_on` resumes the run in `folder`, if there is one. `apart` keeps even one rank out of this process."""
+    outside = placement.from_outside()
+    if outside:
+        placement.check_outside(config.trainer, outside)
+        folder = _agree_on_folder(config, folder, outside)
+    count = outside.count if outside else placement.ranks_to_start(config.trainer)
+    with ExitStack() as stack:
+        if not outside or outside.rank == 0:
+            stack.enter_context(_claiming(config, folder, carry_on))
+        if outside or (count == 1 and not apart):
+            return execute(config, folder, outside or Placement())
+        return _finished(config, folder) or _supervise(config, folder, count)
+
+
+def execute(config: RunConfig, folder: Path, place: Placement) -> Result:
+    """One rank's whole part in a run whose config is saved."""
+    terminal.mute(place.rank != 0)
+    with stopping.handling(stopping.stop_at_once):
+        if place.launcher:
+            _check_shared(folder, place)
+        if result := _finished(config, folder):
+            return result
+        state = State.read(folder)
+        inputs = find_inputs(config, state.revisions if state else {})
+        summary.announce(config, inputs.splits, folder)
+        with terminal.progress("Loading libraries", None):
+            from project.runs.training import train
+        result = train(config, folder, inputs, place, state)
     summary.conclude(config, result, folder)
     return result
+
+
+def _finished(config: RunConfig, folder: Path) -> Result | None:
+    state = State.read(folder)
+    if not (state and state.finished):
+        return None
+    result = Result.read(folder)
+    terminal.say(f"The run in {summary.shown(folder)} has finished already.")
+    summary.conclude(config, result, folder)
+    return result
+
+
+@contextmanager
+def _claiming(config: RunConfig, folder: Path, carry_on: bool) -> Iterator[None]:
+    """Holds the folder for this job, saves the config in it, and says how to resume if the job ends early."""
+    with _locked(folder):
+        saved = RunConfig.read(folder) if (folder / CONFIG).exists() else None
+        if saved and not carry_on:
+            raise UserError(
+                f"{folder} holds a run already, and it won't be overwritten. Set another hydra.run.dir, or carry that "
+                "run on with resume=auto."
+            )
+        if saved:
+            resume.check_settings(saved, config, folder)
+        elif taken := [name for name in ("checkpoints", "merged", "model", "base") if (folder / name).exists()]:
+            raise UserError(f"{folder} has a {taken[0]}/ that this run would replace. Set another hydra.run.dir.")
+        config.write(folder)
+        started_with = State.read(folder)
+        try:
+            yield
+        except BaseException as error:
+            has_begun = State.read(folder) is not None
+            if has_begun or isinstance(error, Stopped):
+                error.add_note(f"To carry on: python -m project.train {shlex.quote(f'resume={summary.shown(folder)}')}")
+            elif not saved:  # a mistake, found before anything ran, leaves the folder free for the next try
+                (folder / CONFIG).unlink()
+            if saved and started_with and isinstance(error, UserError):
+                saved.write(folder)  # a wrong path must not replace the right one
+            raise
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK, timeout=2)  # long enough for the ranks of a killed job to go
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise UserError(f"Another process is running the run in {folder}. Stop it first, or wait for it.") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            (folder / _LOCK).unlink()
+        lock.release()
+
+
+def _supervise(config: RunConfig, folder: Path, count: int) -> Result:
+    try:
+        supervisor.run_ranks(folder, count)
+    except BaseException as error:
+        if (state := State.read(folder)) and state.mlflow_run_id:  # the first rank may have had no time to say so
+            from project.runs.tracking import Tracker, status_after
+
+            with suppress(UserError):
+                Tracker.attach(config.tracking, state.mlflow_run_id).end(status_after(error))
+        raise
+    return Result.read(folder)
+
+
+def _agree_on_folder(config: RunConfig, folder: Path, place: Placement) -> Path:
+    from project.runs.launch import distributed
+    from project.tasks import ranks
+
+    if place.rank == 0:
+        terminal.say(f"Waiting for the {place.count} ranks that {place.launcher} started.")
+    distributed.join(config.trainer, place)
+    return ranks.gather(folder)[0]
+
+
+def _check_shared(folder: Path, place: Placement) -> None:
+    from project.tasks import ranks
+
+    ranks.gather(None)  # the first rank has saved the config by now
+    if not (folder / CONFIG).exists():
+        raise UserError(f"Rank {place.rank} can't see {folder}. Set hydra.run.dir to a folder that all nodes share.")

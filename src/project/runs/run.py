@@ -39,6 +39,9 @@ class Run:
             self._scores_file(name).parent.mkdir(exist_ok=True)
             folders.write_json(self._scores_file(name), nan_as_null({split: vars(of) for split, of in scores.items()}))
 
+    def has_scores(self, name: str) -> bool:
+        return self._scores_file(name).exists()
+
     def kept_scores(self, name: str) -> dict[str, Scores]:
         return {
             split: Scores(

@@ -1,5 +1,6 @@
 """The terminal's account of a run: what is about to happen, and what came of it."""
 
+import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -65,6 +66,11 @@ def conclude(config: RunConfig, result: Result, folder: Path) -> None:
     terminal.say(f"model/ is {chosen}, chosen on validation {result.metric} alone.")
     for warning in result.warnings:
         terminal.warn(warning)
+    if not config.parent_run_id:
+        _next_commands(config, result, folder)
+
+
+def _next_commands(config: RunConfig, result: Result, folder: Path) -> None:
     terminal.say("\nNext:", style="bold")
     if result.task == "opsd":
         model = shlex.quote(f"model={shown(folder)}")
@@ -75,6 +81,32 @@ def conclude(config: RunConfig, result: Result, folder: Path) -> None:
     terminal.say(f"  {ui_command(config)}")
     if "demo" in config.choices:
         terminal.say(f"  python -m project.train task={result.task} data.path=YOUR_ROWS.jsonl")
+
+
+def rank_jobs(finished: Sequence[tuple[str, Path, Result]], failed: Sequence[tuple[str, str]]) -> None:
+    """A sweep's jobs, best first by the chosen model's validation score."""
+
+    def merit(job: tuple[str, Path, Result]) -> tuple[str, float]:
+        score = job[2].validation_score
+        return job[2].metric, math.inf if math.isnan(score) else -score if job[2].higher_is_better else score
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column in ("job", "metric", "base val", "val", "test", "chosen", "folder"):
+        table.add_column(column, overflow="fold")
+    for name, folder, result in sorted(finished, key=merit):
+        places = (("base", "val"), (result.chosen, "val"), (result.chosen, "test"))
+        scores = (_figure(result.scores[model][split][result.metric]) for model, split in places)
+        table.add_row(name, result.metric, *scores, result.chosen, folder.name)
+    terminal.say()
+    if finished:
+        terminal.say(table)
+        terminal.say(f"The folders are in {shown(finished[0][1].parent)}.")
+    for name, error in failed:
+        terminal.say(f"FAILED {name}: {error.splitlines()[-1 if 'Traceback' in error else 0]}", style="red")
+
+
+def _figure(value: float | None) -> str:
+    return "nan" if value is None else f"{value:.3f}"
 
 
 def ui_command(config: RunConfig) -> str:
@@ -101,8 +133,7 @@ def _table(result: Result) -> Table:
     for split, metric in columns:
         table.add_column(f"{split}\n{metric}", justify="right")
     for name, scores in result.scores.items():
-        values = (scores[split][metric] for split, metric in columns)
-        cells = ("nan" if value is None else f"{value:.3f}" for value in values)
+        cells = (_figure(scores[split][metric]) for split, metric in columns)
         chosen = name == result.chosen
         table.add_row(name + " *" * chosen, *cells, style="bold green" if chosen else None)
     return table

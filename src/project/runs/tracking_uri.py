@@ -26,8 +26,12 @@ def resolve(uri: str | None) -> str:
             "Set tracking.uri to sqlite:///FOLDER/mlflow.db, or to a server's address."
         )
     if file := sqlite_file(uri):
-        return _SQLITE + str(file.expanduser().absolute()).replace("%", quote("%")) + "".join(uri.partition("?")[1:])
+        return of_sqlite_file(file) + "".join(uri.partition("?")[1:])
     return uri
+
+
+def of_sqlite_file(file: Path) -> str:
+    return _SQLITE + re.sub("[%?]", lambda found: quote(found[0]), str(file.expanduser().absolute()))
 
 
 def sqlite_file(uri: str) -> Path | None:

@@ -9,19 +9,22 @@ from lightning import Trainer
 
 from project import terminal
 from project.data.datamodule import Batches, DataModule
-from project.data.rows import fingerprint
+from project.data.rows import digest_of, fingerprint
 from project.errors import UserError, is_out_of_memory
 from project.models import hardware
 from project.models.backbone import Backbone
 from project.models.settings import Manifest
-from project.models.source import Source
-from project.runs import cautions, quiet, schedule, summary
+from project.runs import cautions, quiet, resume, schedule, summary
 from project.runs.callbacks import Checkpointing, Curves, MergeAfterFit
 from project.runs.config import PRECISIONS, RunConfig
 from project.runs.inputs import Inputs
+from project.runs.launch import distributed
+from project.runs.launch.placement import Placement
 from project.runs.result import Result
 from project.runs.run import Run
-from project.runs.tracking import Tracker
+from project.runs.state import State
+from project.runs.tracking import Tracker, status_after
+from project.tasks import ranks
 from project.tasks.embedding.module import EmbeddingTuner
 from project.tasks.opsd.module import OpsdTuner
 from project.tasks.opsd.settings import OpsdSettings
@@ -31,59 +34,56 @@ _FEATURES = ".features"
 _MOST_WORKERS = 4
 
 
-def train(config: RunConfig, folder: Path, inputs: Inputs) -> Result:
+def train(config: RunConfig, folder: Path, inputs: Inputs, place: Placement, earlier: State | None) -> Result:
+    """`earlier` is the state of the run that this one carries on."""
     quiet.silence_libraries()
-    device = _device(config)
+    distributed.join(config.trainer, place)
+    device = distributed.device_of(config.trainer, place)
+    name = earlier.dtype if earlier else PRECISIONS[config.trainer.precision]
+    dtype = getattr(torch, name) if name else ranks.gather(hardware.fastest_dtype(device))[0]
     with terminal.progress("Loading the model", None):
-        tuner = _tuner(config, inputs, _backbone(config, inputs.model, device))
-    tracker = Tracker.start(config.tracking, config.name, {**config.choices, "run_folder": str(folder)})
-    run = Run(folder, config, inputs.splits, tuner, _manifest(config, tuner), tracker)
+        tuner = build_tuner(config, inputs, device, dtype)
+    manifest, digests = _manifest(config, tuner), _digests(inputs, tuner)
+    if earlier:
+        resume.check_contents(earlier, digests, folder)
+    ranks.gather(None)  # every rank has read the folder as it was
+    tracker = _tracker(config, folder, earlier) if ranks.is_first() else Tracker()
+    sources = [backbone.source for backbone in tuner.backbones()]
+    revisions = {source.path: source.revision for source in sources if source.revision}
+    state = State(mlflow_run_id=tracker.run_id, dtype=manifest.dtype, revisions=revisions, digests=digests)
+    run = Run(folder, config, inputs.splits, tuner, manifest, tracker)
     try:
-        config.write(folder)
-        _describe(run)
-        features = config.backbone.feature_cache_dir or folder / _FEATURES
-        for backbone in tuner.backbones():
-            backbone.reuse_features(features, int(config.backbone.feature_cache_gb * 2**30))
-        result = _fit(run, device)
+        if ranks.is_first():
+            state.write(folder)
+            _describe(run)
+        result = _fit(run, device, place)
     except BaseException as error:
-        tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
+        tracker.end(status_after(error))
         raise
-    finally:
-        shutil.rmtree(folder / _FEATURES, ignore_errors=True)
     tracker.end("FINISHED")
+    if ranks.is_first():
+        shutil.rmtree(folder / _FEATURES, ignore_errors=True)
+        state.model_copy(update={"finished": True}).write(folder)
+    ranks.gather(None)
+    distributed.leave()
     return result
 
 
-def _device(config: RunConfig) -> torch.device:
-    if config.trainer.accelerator == "auto":
-        return hardware.default_device()
-    if config.trainer.accelerator == "cpu":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise UserError(f"trainer.accelerator is {config.trainer.accelerator}, but torch sees no GPU. Set it to cpu.")
-    return torch.device("cuda")
-
-
-def _backbone(config: RunConfig, source: Source, device: torch.device) -> Backbone:
-    asked = PRECISIONS[config.trainer.precision]
-    dtype = getattr(torch, asked) if asked else hardware.fastest_dtype(device)
-    backbone = Backbone(source, config.model_profile, config.collator, dtype)
-    torch.manual_seed(config.seed)  # for LoRA's A
+def build_tuner(config: RunConfig, inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Tuner:
+    backbone = Backbone(inputs.model, config.model_profile, config.collator, dtype)
+    torch.manual_seed(config.seed)  # for LoRA's A, which so starts the same on every rank
     backbone.tune(config.lora, gradient_checkpointing=config.backbone.gradient_checkpointing)
-    return backbone.to(device)
-
-
-def _tuner(config: RunConfig, inputs: Inputs, backbone: Backbone) -> Tuner:
+    backbone.to(device)
     workers = config.data.workers
     if workers is None:  # on a CPU, workers would only take cores from the model
-        workers = 0 if backbone.device.type == "cpu" else min(_MOST_WORKERS, (os.cpu_count() or 1) - 1)
+        workers = 0 if device.type == "cpu" else min(_MOST_WORKERS, (os.cpu_count() or 1) - 1)
     steps = schedule.count_steps(config, len(inputs.splits.train))
     plan = Plan(steps, config.data.batch_size, config.data.chunk_size, workers, config.seed, config.optimizer)
     if not isinstance(config.task, OpsdSettings):
         return EmbeddingTuner(backbone, plan, config.task, inputs.splits.train)
-    other = None
-    if inputs.teacher:
-        other = Backbone(inputs.teacher, config.model_profile, config.collator, backbone.dtype).to(backbone.device)
+    other = (
+        Backbone(inputs.teacher, config.model_profile, config.collator, dtype).to(device) if inputs.teacher else None
+    )
     return OpsdTuner(backbone, plan, config.task, inputs.splits, other)
 
 
@@ -101,12 +101,27 @@ def _manifest(config: RunConfig, tuner: Tuner) -> Manifest:
     )
 
 
+def _digests(inputs: Inputs, tuner: Tuner) -> dict[str, str]:
+    data = {
+        f"the {name} split": digest_of([[row.digest, *(item.digest for item in row.items)] for row in rows])
+        for name, rows in inputs.splits.named().items()
+    }
+    models = zip(("backbone.path", "task.teacher"), tuner.backbones(), strict=False)
+    return data | {key: backbone.signature for key, backbone in models}
+
+
+def _tracker(config: RunConfig, folder: Path, earlier: State | None) -> Tracker:
+    tags = {**config.choices, "run_folder": str(folder)}
+    if config.parent_run_id:
+        tags["mlflow.parentRunId"] = config.parent_run_id
+    return Tracker.start(config.tracking, config.name, tags, earlier.mlflow_run_id if earlier else None)
+
+
 def _describe(run: Run) -> None:
     trained = sum(weight.numel() for weight in run.tuner.weights.values())
     total = sum(weight.numel() for weight in run.tuner.backbone.parameters())
-    summary.fact(
-        "device", f"{run.tuner.backbone.device}, {run.manifest.dtype}; {trained:,} of {total:,} weights trained"
-    )
+    devices = f"{ranks.count()} × " * (ranks.count() > 1) + run.tuner.backbone.device.type
+    summary.fact("device", f"{devices}, {run.manifest.dtype}; {trained:,} of {total:,} weights trained")
     for caution in cautions.before_training(run):
         terminal.warn(caution)
     terminal.say()
@@ -114,24 +129,30 @@ def _describe(run: Run) -> None:
     run.tracker.params(run.config.flat() | fingerprints | {"dtype": run.manifest.dtype})
 
 
-def _fit(run: Run, device: torch.device) -> Result:
-    plan, rows = run.tuner.plan, run.splits.train
+def _fit(run: Run, device: torch.device, place: Placement) -> Result:
+    tuner, plan, cache = run.tuner, run.tuner.plan, run.config.backbone
+    for backbone in tuner.backbones():
+        features = cache.feature_cache_dir or run.folder / _FEATURES
+        backbone.reuse_features(features, int(cache.feature_cache_gb * 2**30), writers=place.count)
+    progress = run.checkpoints.restore(tuner, run.manifest)
+    if progress.step:
+        terminal.say(f"Resuming after step {progress.step}.")
     finish = MergeAfterFit(run)
+    validations = schedule.validation_steps(run.config, len(run.splits.train))
     # Lightning runs in full precision because the backbone casts for itself, the same way with or without a Trainer.
     trainer = Trainer(
-        accelerator=device.type,
-        devices=1,
+        **distributed.strategy(device, place),
         max_epochs=1,
-        callbacks=[Curves(run), Checkpointing(run, schedule.validation_steps(run.config, len(rows))), finish],
+        callbacks=[Curves(run), Checkpointing(run, progress, validations), finish],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         default_root_dir=run.folder,
     )
-    batches = Batches(rows, plan.batch_size, plan.seed, run.tuner.preparer())
+    batches = Batches(run.splits.train, plan.batch_size, plan.seed, tuner.preparer())
     try:
-        trainer.fit(run.tuner, datamodule=DataModule(batches, range(run.tuner.step, plan.steps), plan.workers))
+        trainer.fit(tuner, datamodule=DataModule(batches, range(tuner.step, plan.steps), plan.workers))
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

@@ -1,6 +1,5 @@
 """The few collectives that a run needs. With one process each of them does nothing."""
 
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -37,9 +36,12 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
-    """This rank's part. Parts differ in size by one at most, and may be empty: nothing is repeated to even them out."""
-    return items[rank() :: count()]
+def share() -> slice:
+    """This rank's part of any list. Parts may be uneven or empty: nothing is repeated to even them out.
+
+    A loader worker knows of no ranks, and must be handed the result.
+    """
+    return slice(rank(), None, count())
 
 
 def _is_distributed() -> bool:

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -156,6 +157,27 @@ class Tuner(LightningModule, ABC):
     def seed_for(self, *place: int) -> int:
         """Random numbers follow from the run's seed and the place, never from what was drawn before."""
         return int(np.random.SeedSequence([self.plan.seed, len(place), *place]).generate_state(1, np.uint64)[0])
+
+    def training_state(self) -> dict[str, Tensor]:
+        """All that a resume needs besides the weights. The schedule, data order and random numbers follow the step."""
+        state = {f"extra/{name}": tensor for name, tensor in self.extra_state().items()}
+        state |= {f"scaler/{key}": torch.tensor(value) for key, value in self.scaler.state_dict().items()}
+        for name, weight in self.weights.items():
+            state |= {f"{key}/{name}": tensor for key, tensor in self.optimizer.state.get(weight, {}).items()}
+        return state
+
+    def restore(self, step: int, state: Mapping[str, Tensor]) -> None:
+        self.step = step
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for path, tensor in state.items():
+            group, _, name = path.partition("/")
+            groups[group][name] = tensor.clone()  # the file that it is mapped from will be replaced
+        for name, tensor in groups.pop("extra", {}).items():
+            self.extra_state()[name].copy_(tensor)
+        if scaler := groups.pop("scaler", {}):
+            self.scaler.load_state_dict({key: value.item() for key, value in scaler.items()})
+        moments = {index: {key: of[name] for key, of in groups.items()} for index, name in enumerate(self.weights)}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments if groups else {}})
 
     def release(self) -> None:
         """Frees what only training needs."""

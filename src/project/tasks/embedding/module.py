@@ -20,7 +20,7 @@ from project.tasks.embedding import gradcache
 from project.tasks.embedding.gradcache import Chunk
 from project.tasks.embedding.loss import info_nce
 from project.tasks.embedding.retrieval import Retrieval, positives_by_query
-from project.tasks.embedding.scoring import prepare_chunk, score_pairs, share_of
+from project.tasks.embedding.scoring import entries_of, prepare_chunk, score_pairs
 from project.tasks.embedding.settings import EmbeddingSettings
 from project.tasks.tuner import Plan, Scores, Tally, Tuner
 
@@ -41,7 +41,7 @@ class EmbeddingTuner(Tuner):
         self._positives = positives_by_query(train)
 
     def preparer(self) -> Callable[[Sequence[Pair]], PairBatch]:
-        return partial(_prepare, self.backbone.collator, self.settings, self._positives, self.plan.rows_per_pass)
+        return _Preparer(self.backbone.collator, self.settings, self._positives, self.plan.rows_per_pass, ranks.share())
 
     def accumulate(self, batch: PairBatch) -> Tally:
         device = self.backbone.device
@@ -60,7 +60,7 @@ class EmbeddingTuner(Tuner):
             scale=self.scaler.scale,
             keep_graph=self.plan.rows_per_pass >= self.plan.rows_per_rank,
         )
-        mine = losses[ranks.rank() :: ranks.count()]
+        mine = losses[ranks.share()]
         return {"train/loss": (mine.sum(), len(mine))}
 
     def score(self, rows: Sequence[Pair], label: str) -> Scores:
@@ -70,13 +70,18 @@ class EmbeddingTuner(Tuner):
         return {"task": "embedding", "readout": self.settings.model_dump(include=set(Readout.model_fields))}
 
 
-def _prepare(
-    collator: Collator, readout: Readout, known: Mapping[Item, Set[Item]], chunk_size: int, rows: Sequence[Pair]
-) -> PairBatch:
-    retrieval = Retrieval.of(rows, known)
-    whole = prepare_chunk(collator, share_of(retrieval, readout))
-    by_length = sorted(zip(whole.places, whole.items, strict=True), key=lambda entry: -len(entry[1].ids))
-    chunks = [
-        Chunk([place for place, _ in part], [item for _, item in part]) for part in chunked(by_length, chunk_size)
-    ]
-    return PairBatch([row.origin for row in rows], retrieval.pairs, retrieval.relevance(), chunks)
+@dataclass(frozen=True)
+class _Preparer:
+    collator: Collator
+    readout: Readout
+    positives: Mapping[Item, Set[Item]]
+    chunk_size: int
+    share: slice
+
+    def __call__(self, rows: Sequence[Pair]) -> PairBatch:
+        retrieval = Retrieval.of(rows, self.positives)
+        mine = prepare_chunk(self.collator, entries_of(retrieval, self.readout)[self.share])
+        by_length = sorted(zip(mine.places, mine.items, strict=True), key=lambda entry: -len(entry[1].ids))
+        parts = chunked(by_length, self.chunk_size)
+        chunks = [Chunk([place for place, _ in part], [item for _, item in part]) for part in parts]
+        return PairBatch([row.origin for row in rows], retrieval.pairs, retrieval.relevance(), chunks)

@@ -26,11 +26,10 @@ _SCORES_PER_BLOCK = 2**22
 _COLLAPSED = 1e-4
 
 
-def share_of(retrieval: Retrieval, readout: Readout) -> Sequence[Entry]:
-    """The items that this rank embeds."""
+def entries_of(retrieval: Retrieval, readout: Readout) -> list[Entry]:
     sides = [(retrieval.queries, readout.query_instruction), (retrieval.documents, readout.document_instruction)]
     entries = [(item, instruction) for items, instruction in sides for item in items]
-    return ranks.share([(place, *entry) for place, entry in enumerate(entries)])
+    return [(place, *entry) for place, entry in enumerate(entries)]
 
 
 def prepare_chunk(collator: Collator, entries: Sequence[Entry]) -> Chunk:
@@ -43,7 +42,8 @@ def score_pairs(
 ) -> Scores:
     retrieval = Retrieval.of(pairs)
     sizes = [len(retrieval.queries), len(retrieval.documents)]
-    entries = sorted(share_of(retrieval, readout), key=lambda entry: (len(entry[1].pictures), len(entry[1].text)))
+    entries = entries_of(retrieval, readout)[ranks.share()]
+    entries.sort(key=lambda entry: (len(entry[1].pictures), len(entry[1].text)))
     embeddings = torch.zeros(sum(sizes), backbone.width, device=backbone.device)
     backbone.eval()
     with terminal.progress(label, len(entries)) as advance:

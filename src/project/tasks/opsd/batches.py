@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from project.data.collator import Collator, Prepared
 from project.data.privileged.context import Lesson
 from project.errors import UserError
-from project.tasks import ranks
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class Viewer:
     teacher: Collator | None
     """Without one, both sides read the student's prompt, and no context is prepared."""
 
-    def batch(self, rows: Sequence[Lesson]) -> LessonBatch:
-        return LessonBatch([row.origin for row in rows], self.views(ranks.share(list(enumerate(rows)))))
+    def batch(self, share: slice, rows: Sequence[Lesson]) -> LessonBatch:
+        return LessonBatch([row.origin for row in rows], self.views(list(enumerate(rows))[share]))
 
     def views(self, rows: Sequence[tuple[int, Lesson]]) -> list[View]:
         return [self._view(place, lesson) for place, lesson in rows]

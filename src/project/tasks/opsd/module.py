@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from project.data.privileged.context import Lesson
 from project.data.splits import Splits
 from project.models.backbone import Backbone
 from project.models.sampling import Completion, complete, head_of, predicting_states
+from project.tasks import ranks
 from project.tasks.opsd import audit
 from project.tasks.opsd.batches import LessonBatch, View, Viewer
 from project.tasks.opsd.divergence import Divergence
@@ -54,7 +56,7 @@ class OpsdTuner(Tuner):
         self._examples: list[Rollout] = []
 
     def preparer(self) -> Callable[[Sequence[Lesson]], LessonBatch]:
-        return self._viewer.batch
+        return partial(self._viewer.batch, ranks.share())
 
     def accumulate(self, batch: LessonBatch) -> Tally:
         rollouts = self._sample(batch.views, self.step)

@@ -64,7 +64,7 @@ class Exam:
         self, rows: Sequence[Lesson], label: str, viewer: Viewer, work: Callable[[Sequence[View]], list[Any]]
     ) -> list[Any]:
         """Each rank works on its share, and all get every result, in the order of `rows`."""
-        mine = ranks.share(list(enumerate(rows)))
+        mine = list(enumerate(rows))[ranks.share()]
         found: dict[int, Any] = {}
         with terminal.progress(label, len(mine)) as advance:
             for views in Loader(chunked(mine, self.chunk.rows), viewer.views, self.workers):

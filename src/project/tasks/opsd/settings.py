@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from project.models.settings import absolute_if_local
 from project.settings import Settings
 
 SELF_TEACHERS = ("fixed", "ema", "live")
@@ -25,6 +26,11 @@ class OpsdSettings(Settings):
     rollouts: Literal["all", "wrong"] = "all"
     scorer: str = "match"
     examples_every: PositiveInt | None = None
+
+    @field_validator("teacher")
+    @classmethod
+    def _whole_path(cls, value: str) -> str:
+        return value if value in SELF_TEACHERS else absolute_if_local(value)
 
     @field_validator("scorer")
     @classmethod

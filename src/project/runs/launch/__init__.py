@@ -1,0 +1,1 @@
+"""Processes: starting ranks, joining them, and stopping them."""

@@ -1,0 +1,75 @@
+"""Gradients and scores of fixed cases, by however many ranks there are. As a program, it is one rank of two."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from project.data.privileged.context import build_lessons
+from project.data.questions import Question
+from project.data.rows import Item, Pair
+from project.data.splits import Splits
+from project.runs.config import TrainerSettings
+from project.runs.launch import distributed
+from project.runs.launch.placement import Placement
+from project.tasks.embedding.module import EmbeddingTuner
+from project.tasks.embedding.settings import EmbeddingSettings
+from project.tasks.opsd.module import OpsdTuner
+from project.tasks.opsd.settings import OpsdSettings
+from project.tasks.tuner import Plan
+from tests.helpers import add_lora, gradients, load_backbone, picture, privileged_profile
+
+# Rows alternate between the ranks, so the first has text alone and the second has every image.
+ASKED = [Item.of(picture(i, (28 * i, 56)), "Name it.") if i % 2 else Item.of("What is " * i, "it?") for i in range(8)]
+PAIRS = [
+    Pair(query, Item.of(f"right {i % 7}"), tuple(Item.of(f"wrong {i} {j}") for j in range(i % 3)))
+    for i, query in enumerate(ASKED)
+]
+QUESTIONS = [Question(query, (str(i % 2),), cells={"hint": "Look."}) for i, query in enumerate(ASKED)]
+VISION = {"parts": ["language_model", "vision_tower"]}
+CASES = {
+    "hard negatives": ("embedding", 8, None, {}, {}),
+    "gradcache, symmetric": ("embedding", 8, 2, {}, {"symmetric": True}),
+    "images on one rank, tower trained": ("embedding", 8, None, VISION, {}),
+    "fewer rows than ranks": ("embedding", 1, None, {}, {}),
+    "unequal completions": ("opsd", 8, 3, {}, {"beta": 0.5}),
+    "opsd, tower trained": ("opsd", 7, None, VISION, {}),
+    "no row selected on one rank": ("opsd", 8, None, {}, {"rollouts": "wrong", "scorer": f"{__name__}:even_is_right"}),
+    "no row on one rank": ("opsd", 1, None, {}, {}),
+}
+
+
+def even_is_right(completion, answers):
+    return answers == ["0"]
+
+
+def outcome(case, checkpoint, device):
+    task, count, chunk_size, lora, settings = CASES[case]
+    backbone = add_lora(load_backbone("qwen2_vl", checkpoint), **lora).to(device)
+    plan = Plan(steps=1, batch_size=8, chunk_size=chunk_size)
+    if task == "embedding":
+        rows, held_out = PAIRS[-count:], PAIRS[:7]
+        tuner = EmbeddingTuner(backbone, plan, EmbeddingSettings(temperature=0.1, **settings), rows)
+    else:
+        backbone.model.generation_config.eos_token_id = list(range(60))  # so that rollouts end at different lengths
+        rows = build_lessons(QUESTIONS[:count], privileged_profile("text"), 0)
+        held_out = build_lessons([replace(each, answers=()) for each in QUESTIONS[:7]], privileged_profile("text"), 0)
+        tuner = OpsdTuner(backbone, plan, OpsdSettings(max_new_tokens=6, **settings), Splits(rows, held_out, held_out))
+    with mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as all_reduce:
+        curves = tuner.gradient(tuner.preparer()(rows))
+    gradient = gradients(tuner).cpu()
+    syncs = sum(call.args[0].numel() >= len(gradient) for call in all_reduce.call_args_list)
+    scores = tuner.score(held_out, "")
+    return {"gradient": gradient, "curves": curves, "syncs": syncs, "metrics": scores.metrics, "rows": len(scores.rows)}
+
+
+if __name__ == "__main__":
+    checkpoint, folder, accelerator, rank = sys.argv[1:]
+    place = Placement(2, int(rank), int(rank), meeting_file=str(Path(folder, "meeting")))
+    trainer = TrainerSettings(accelerator=accelerator, devices=2, max_steps=1)
+    distributed.join(trainer, place)
+    device = distributed.device_of(trainer, place)
+    torch.save({case: outcome(case, checkpoint, device) for case in CASES}, Path(folder, f"{rank}.pt"))
+    distributed.leave()

@@ -1,0 +1,75 @@
+import shlex
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from project.runs import dispatch
+from tests.helpers import mlflow_runs, result_of
+from tests.processes import TRAIN, finish, saved_step, started, wait_for
+
+
+def parent_and_children():
+    runs = mlflow_runs()[1]
+    (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
+    children = sorted((run for run in runs if run is not parent), key=lambda run: run.info.start_time)
+    assert {child.data.tags["mlflow.parentRunId"] for child in children} == {parent.info.run_id}
+    return parent, children
+
+
+def test_two_jobs_on_two_ranks_give_exactly_two_folders_and_two_runs(train):
+    train("-m", "merge=slerp,linear", "trainer.devices=2", "trainer.max_steps=3")
+    assert sorted(entry.name for entry in Path("run").iterdir() if entry.is_dir()) == ["0", "1"]
+    parent, children = parent_and_children()
+    assert (parent.info.run_name, parent.info.status) == ("sweep merge=slerp,linear", "FINISHED")
+    assert [child.info.run_id for child in children] == [result_of(f"run/{job}")["mlflow_run_id"] for job in (0, 1)]
+    assert [child.info.run_name.split()[0] for child in children] == ["merge=slerp", "merge=linear"]
+    assert children[0].data.metrics.keys() == children[1].data.metrics.keys()
+
+
+def test_a_failed_job_is_marked_and_the_others_go_on_to_a_ranked_table(train, pairs_file):
+    sweep = ["-m", "optimizer.lr=1e-9,-1,3e-3", f"data.val={pairs_file}", "trainer.max_steps=12"]
+    outcome = train(*sweep, code=1)
+    parent, children = parent_and_children()
+    assert [run.info.status for run in (parent, *children)] == ["FAILED", "FINISHED", "FAILED", "FINISHED"]
+    table = outcome.out[outcome.out.rindex("base val") :]
+    assert table.index("lr=0.003") < table.index("lr=1e-09") < table.index("FAILED optimizer.lr=-1")
+    assert "1 of 3 jobs failed" in outcome.err
+    assert "won't be overwritten" in train(*sweep, code=1).err
+
+
+def test_a_stopped_sweep_carries_on_with_the_command_it_printed(command, tiny_run):
+    with started([*TRAIN, *tiny_run("-m", "merge_strategy=slerp,linear", "trainer.max_steps=30")]) as process:
+        wait_for(lambda: saved_step("run/1"), process)
+        process.send_signal(signal.SIGTERM)
+        output = finish(process, 128 + signal.SIGTERM)
+    first = Path("run/0/result.json").stat().st_mtime_ns
+    assert parent_and_children()[0].info.status == "KILLED"
+    outcome = command("train", *shlex.split(output.rpartition("python -m project.train")[2]))
+    assert outcome.code == 0 and "has finished already" in outcome.out and "Resuming after step" in outcome.out
+    assert Path("run/0/result.json").stat().st_mtime_ns == first
+    parent, children = parent_and_children()
+    assert [run.info.status for run in (parent, *children)] == ["FINISHED"] * 3
+    assert [child.data.tags["merge"] for child in children] == ["slerp", "linear"]
+
+
+def test_submitit_runs_a_job_with_a_task_for_each_rank(command, tiny_run):
+    launcher = ["hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2", "trainer.devices=2", "resume=auto"]
+    with started([*TRAIN, *tiny_run("-m", *launcher, "trainer.max_steps=3")]) as process:
+        assert "base val" in finish(process)
+    assert [child.info.run_id for child in parent_and_children()[1]] == [result_of("run/0")["mlflow_run_id"]]
+
+
+def test_the_slurm_launcher_asks_for_a_task_and_a_gpu_for_each_device(command):
+    arguments = ["hydra/launcher=slurm", "trainer.devices=4", "trainer.num_nodes=2"]
+    lines = command("train", "--cfg", "hydra", "-p", "hydra.launcher", "--resolve", *arguments).out.splitlines()
+    assert {"nodes: 2", "tasks_per_node: 4", "gpus_per_node: 4"} <= set(lines)
+
+
+def test_main_returns_the_chosen_models_validation_score(train, monkeypatch):
+    real, returned = dispatch.dispatch, SimpleNamespace()
+    monkeypatch.setattr(dispatch, "dispatch", lambda composed: setattr(returned, "score", real(composed)))
+    train("trainer.max_steps=2")
+    result = result_of()
+    assert returned.score == pytest.approx(result["scores"][result["chosen"]]["val"]["mrr"])

@@ -1,0 +1,81 @@
+"""MLflow servers that refuse us or go away, and secrets."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.helpers import mlflow_runs, result_of
+
+SECRET = "hunter2-secret"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Just enough of a tracking server on loopback. It refuses everyone, or else goes away after a few batches."""
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            listener.credentials.add(self.headers.get("Authorization"))
+            listener.batches_left -= "log-batch" in self.path
+            if listener.batches_left < 0:
+                return
+            self.send_response(listener.status)
+            self.end_headers()
+            info = {"run_id": "abc", "experiment_id": "1", "lifecycle_stage": "active"}
+            body = json.dumps({"experiment": info, "run": {"info": info}})
+            self.wfile.write(body.encode() if listener.status == 200 else b"Forbidden")
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    listener = HTTPServer(("127.0.0.1", 0), Handler)
+    listener.status, listener.batches_left, listener.credentials = 200, 5, set()
+    threading.Thread(target=listener.serve_forever, daemon=True).start()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:{SECRET}@127.0.0.1:{listener.server_port}")
+    yield listener
+    listener.shutdown()
+    listener.server_close()
+
+
+def test_a_server_that_refuses_us_at_the_start_is_an_error_before_any_training(train, server):
+    server.status = 403
+    outcome = train(code=1)
+    assert "can't take the run" in outcome.err and SECRET not in outcome.out + outcome.err
+    assert not Path("run").exists()
+
+
+def test_a_server_that_goes_away_costs_one_warning_and_no_secret_reaches_a_file(train, server):
+    outcome = train()
+    assert outcome.out.count("MLflow stopped taking this run") == 1
+    assert result_of()["mlflow_run_id"] == "abc" and Path("run/model/adapter_config.json").exists()
+    assert None not in server.credentials and SECRET not in outcome.out + outcome.err
+    assert not any(SECRET.encode() in file.read_bytes() for file in Path().rglob("*") if file.is_file())
+
+
+def test_what_a_store_missed_is_sent_when_it_is_back(train, monkeypatch):
+    real, calls = MlflowClient.log_batch, []
+
+    def log_batch(self, *arguments, **options):
+        calls.append(1)
+        if len(calls) == 5:
+            raise ConnectionError("gone")
+        return real(self, *arguments, **options)
+
+    monkeypatch.setattr(MlflowClient, "log_batch", log_batch)
+    assert "MLflow stopped taking this run (gone)" in train().out
+    client, (run,) = mlflow_runs()
+    assert run.info.status == "FINISHED" and len(client.get_metric_history(run.info.run_id, "train/loss")) == 6
+
+
+def test_a_secret_that_is_interpolated_into_the_config_is_refused(train, monkeypatch):
+    monkeypatch.setenv("ADDRESS", f"http://me:{SECRET}@127.0.0.1:1")
+    outcome = train("tracking.uri=${oc.env:ADDRESS}", code=1)
+    assert "holds a secret" in outcome.err and SECRET not in outcome.err

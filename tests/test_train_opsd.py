@@ -1,0 +1,85 @@
+"""Whole OPSD runs on tiny checkpoints, and answering with the result."""
+
+import json
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import project
+from tests.helpers import SAMPLES, mlflow_runs, result_of, write_questions
+
+
+def read_jsonl(file):
+    return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+def test_a_run_merges_logs_its_audit_and_keeps_examples(train):
+    outcome = train("task=opsd", "privileged_profile=hybrid", "merge=slerp", "task.examples_every=4")
+    result = result_of()
+    assert (result["task"], result["metric"], len(result["merged_from"])) == ("opsd", "accuracy", 3)
+    assert "no better than the student's" in outcome.out and "cut off at 4 tokens" in outcome.out
+    client, (run,) = mlflow_runs()
+    assert run.info.run_name == "opsd-qwen2_vl-hybrid-slerp" and run.data.tags["privileged_profile"] == "hybrid"
+    assert {"merged/test/accuracy", "teacher/val/accuracy", "audit/entropy"} <= run.data.metrics.keys()
+    assert run.data.metrics["audit/gold_in_context"] == 1
+    assert run.data.metrics["audit/rows_crop_box"] + run.data.metrics["audit/rows_crop_none"] == 32
+    (examples,) = Path("run/examples").iterdir()
+    assert "Reference answer: red" in (examples / "0.txt").read_text()
+    assert Image.open(next(examples.glob("*-crop.png"))).width == 28
+    assert client.list_artifacts(run.info.run_id, "examples")[0].path == "examples/step-000004"
+
+
+@pytest.mark.parametrize("options", [[], ["lora=none", "optimizer.lr=1e-3"], ["task.teacher=ema"]], ids=str)
+def test_a_text_model_with_no_answers_learns_and_is_selected_on_divergence(train, checkpoint, tmp_path, options):
+    file = write_questions(tmp_path / "data", images=False, answers=False)
+    model = ["backbone=smollm2", f"backbone.path={checkpoint('smollm2')}"]
+    train("task=opsd", *model, f"data.path={file}", "trainer.max_steps=12", *options)
+    result = result_of()
+    divergence = {name: scores["val"]["divergence"] for name, scores in result["scores"].items()}
+    assert result["metric"] == "divergence"
+    assert divergence[result["chosen"]] == min(divergence["best"], divergence["merged"]) < divergence["base"]
+    assert divergence["best"] <= divergence["last"]
+
+
+def test_another_model_can_teach(train, checkpoint):
+    train("task=opsd", "privileged_profile=none", f"task.teacher={checkpoint('qwen2_vl', 1)}", "trainer.max_steps=1")
+    assert mlflow_runs()[1][0].data.metrics["train/loss"] > 0.1
+    assert "task.teacher is not one of fixed" in train("task=opsd", "task.teacher=fixd", "hydra.run.dir=b", code=1).err
+
+
+def test_distilling_wrong_rollouts_needs_answers(train, tmp_path):
+    file = write_questions(tmp_path / "data", answers=False)
+    assert "has no answer" in train("task=opsd", f"data.path={file}", "task.rollouts=wrong", code=1).err
+
+
+def test_the_command_and_python_give_the_answers_that_the_run_scored(train, command, checkpoint):
+    questions = SAMPLES / "questions.jsonl"
+    train("task=opsd", f"data.test={questions}")
+    scored = json.loads(Path(f"run/scores/{result_of()['chosen']}.json").read_text())["test"]["rows"]
+    assert command("generate", "model=run", f"input={questions}", "output=out/answers.jsonl").code == 0
+    rows = read_jsonl("out/answers.jsonl")
+    completions = [row.pop("completion") for row in rows]
+    assert [row | {"prediction": 0} for row in rows] == [row | {"prediction": 0} for row in read_jsonl(questions)]
+    items = [{"text": row["prompt"], "image": row.get("image") and SAMPLES / row["image"]} for row in rows]
+    assert completions == project.load("run").generate(items) == [row["completion"] for row in scored]
+
+    untuned = ["backbone=qwen2_vl", f"backbone.path={checkpoint('qwen2_vl')}", "max_new_tokens=4", "dtype=float32"]
+    assert command("generate", *untuned, f"input={questions}", "output=base.jsonl").code == 0
+    base = json.loads(Path("run/scores/base.json").read_text())["test"]["rows"]
+    assert [row["completion"] for row in read_jsonl("base.jsonl")] == [row["completion"] for row in base] != completions
+
+
+def test_generate_refuses_what_would_be_wrong_or_lose_data(train, command):
+    train("trainer.max_steps=1")
+    given = f"input={SAMPLES}/questions.jsonl"
+    for arguments, message in [
+        (["model=run", given, "output=a.jsonl"], "is an embedding model"),
+        (["model=run", given], "output is missing"),
+        (["input=a.jsonl", "output=./a.jsonl"], "other than the input"),
+        (["input=absent.jsonl", "output=a.jsonl"], "absent.jsonl can't be read"),
+        (["model=run", "backbone=smollm2", given, "output=a.jsonl"], "backbone would do nothing"),
+    ]:
+        outcome = command("generate", *arguments)
+        assert outcome.code == 1 and message in outcome.err
+    assert not Path("a.jsonl").exists()

@@ -1,5 +1,6 @@
 defaults:
   - command
+  - merging
   - _self_
   - task: embedding
   - backbone: smolvlm # also selects its own collator and model_profile
@@ -14,11 +15,6 @@ defaults:
 
 seed: 0 # for LoRA's start, the order of rows, dropout and rollouts
 resume: null # a run's folder; or auto, which in a fixed folder starts, carries on, or skips what is finished
-
-merge:
-  top_k: 3 # how many checkpoints are kept and merged
-  weights: null # one for each checkpoint, best first; null is equal
-  rank: null # cut the merged adapter to this rank; null is exact
 
 tracking:
   uri: null # null is MLFLOW_TRACKING_URI, else sqlite:///outputs/mlflow.db

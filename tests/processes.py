@@ -19,7 +19,12 @@ TRAIN = [sys.executable, "-m", "project.train"]
 @contextmanager
 def started(command, **environment):
     """A process that is gone, with all its descendants, when the block ends."""
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **environment}
+    environment = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'src'}",
+        **environment,
+    }
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen(command, env=environment, **options) as process:
         try:

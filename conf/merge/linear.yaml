@@ -1,1 +1,1 @@
-# Another spelling of merge_strategy=linear. The merge.* keys are in train.yaml.
+# Another spelling of merge_strategy=linear. The merge.* keys are in merging.yaml.

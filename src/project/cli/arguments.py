@@ -9,7 +9,7 @@ from project.runs import tracking_uri
 
 _PATHS = re.compile(
     r"data\.(path|val|test|image_root)|backbone\.(path|feature_cache_dir)|task\.(teacher|scorer)|tracking\.uri"
-    r"|hydra\.(run|sweep)\.dir|resume|model|input|output|image_root"
+    r"|hydra\.(run|sweep)\.dir|resume|model|input|output|image_root|base"
 )
 _TEXTS = re.compile(
     r"task\.\w+_instruction|tracking\.experiment|privileged_profile\.providers\.\w+\.(text|labels\.\w+)"

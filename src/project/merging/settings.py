@@ -23,6 +23,16 @@ class MergeSettings(Settings):
             check_weights(self.weights)
         return self
 
+    def check_for_run(self, strategy: "StrategySettings", *, full_weights: bool) -> None:
+        """Refuses, before training, a merge that could not be done after it."""
+        if self.weights is not None and len(self.weights) != self.top_k:
+            raise UserError(
+                f"merge.weights has {len(self.weights)} entries and merge.top_k is {self.top_k}. "
+                "Give one weight for each checkpoint, best first."
+            )
+        if self.rank and full_weights:
+            raise UserError("merge.rank is an adapter's rank, and lora=none tunes full weights. Remove one of them.")
+
 
 class StrategySettings(Settings):
     """How the updates are combined."""

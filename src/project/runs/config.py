@@ -128,13 +128,7 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _merge_is_possible(self) -> Self:
-        if self.merge.weights is not None and len(self.merge.weights) != self.merge.top_k:
-            raise ValueError(
-                f"merge.weights has {len(self.merge.weights)} entries and merge.top_k is {self.merge.top_k}. "
-                "Give one weight for each checkpoint, best first."
-            )
-        if self.merge.rank and self.lora.r is None:
-            raise ValueError("merge.rank is an adapter's rank, and lora=none tunes full weights. Remove one of them.")
+        self.merge.check_for_run(self.merge_strategy, full_weights=self.lora.r is None)
         return self
 
     @classmethod

@@ -1,6 +1,5 @@
 """Putting a run together, and handing it to Lightning."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -12,9 +11,8 @@ from project.data.datamodule import Batches, DataModule
 from project.data.rows import digest_of, fingerprint
 from project.errors import UserError, is_out_of_memory
 from project.models import hardware
-from project.models.backbone import Backbone
-from project.models.settings import Manifest
 from project.runs import cautions, quiet, resume, schedule, summary
+from project.runs.building import build_tuner, manifest_of
 from project.runs.callbacks import Checkpointing, Curves, MergeAfterFit
 from project.runs.config import PRECISIONS, RunConfig
 from project.runs.inputs import Inputs
@@ -25,13 +23,9 @@ from project.runs.run import Run
 from project.runs.state import State
 from project.runs.tracking import Tracker, status_after
 from project.tasks import ranks
-from project.tasks.embedding.module import EmbeddingTuner
-from project.tasks.opsd.module import OpsdTuner
-from project.tasks.opsd.settings import OpsdSettings
-from project.tasks.tuner import Plan, Tuner
+from project.tasks.tuner import Tuner
 
 _FEATURES = ".features"
-_MOST_WORKERS = 4
 
 
 def train(config: RunConfig, folder: Path, inputs: Inputs, place: Placement, earlier: State | None) -> Result:
@@ -43,7 +37,7 @@ def train(config: RunConfig, folder: Path, inputs: Inputs, place: Placement, ear
     dtype = getattr(torch, name) if name else ranks.gather(hardware.fastest_dtype(device))[0]
     with terminal.progress("Loading the model", None):
         tuner = build_tuner(config, inputs, device, dtype)
-    manifest, digests = _manifest(config, tuner), _digests(inputs, tuner)
+    manifest, digests = manifest_of(config, tuner), _digests(inputs, tuner)
     if earlier:
         resume.check_contents(earlier, digests, folder)
     ranks.gather(None)  # every rank has read the folder as it was
@@ -67,38 +61,6 @@ def train(config: RunConfig, folder: Path, inputs: Inputs, place: Placement, ear
     ranks.gather(None)
     distributed.leave()
     return result
-
-
-def build_tuner(config: RunConfig, inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Tuner:
-    backbone = Backbone(inputs.model, config.model_profile, config.collator, dtype)
-    torch.manual_seed(config.seed)  # for LoRA's A, which so starts the same on every rank
-    backbone.tune(config.lora, gradient_checkpointing=config.backbone.gradient_checkpointing)
-    backbone.to(device)
-    workers = config.data.workers
-    if workers is None:  # on a CPU, workers would only take cores from the model
-        workers = 0 if device.type == "cpu" else min(_MOST_WORKERS, (os.cpu_count() or 1) - 1)
-    steps = schedule.count_steps(config, len(inputs.splits.train))
-    plan = Plan(steps, config.data.batch_size, config.data.chunk_size, workers, config.seed, config.optimizer)
-    if not isinstance(config.task, OpsdSettings):
-        return EmbeddingTuner(backbone, plan, config.task, inputs.splits.train)
-    other = (
-        Backbone(inputs.teacher, config.model_profile, config.collator, dtype).to(device) if inputs.teacher else None
-    )
-    return OpsdTuner(backbone, plan, config.task, inputs.splits, other)
-
-
-def _manifest(config: RunConfig, tuner: Tuner) -> Manifest:
-    backbone = tuner.backbone
-    return Manifest.model_validate(
-        {
-            "base_model": backbone.source.path,
-            "revision": backbone.source.revision,
-            "dtype": hardware.dtype_name(backbone.dtype),
-            "model_profile": config.model_profile,
-            "collator": config.collator,
-            **tuner.usage(),
-        }
-    )
 
 
 def _digests(inputs: Inputs, tuner: Tuner) -> dict[str, str]:

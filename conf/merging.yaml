@@ -1,0 +1,4 @@
+merge:
+  top_k: 3 # how many checkpoints are kept and merged
+  weights: null # one for each checkpoint, best first; null is equal
+  rank: null # cut the merged adapter to this rank; null is exact

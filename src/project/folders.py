@@ -16,6 +16,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TRAINED_WEIGHTS = "trained.safetensors"
 """Stands in for the adapter's two files when full weights were tuned."""
+MODEL_WEIGHTS, MODEL_INDEX = "model.safetensors", "model.safetensors.index.json"
+"""A whole model as transformers saves it: in one file, or in shards that the index lists."""
 FORMAT = 1
 """The version of every file that a run stores."""
 
@@ -98,6 +100,23 @@ def find_model(path: str | os.PathLike[str]) -> Path:
     if (folder / "config.yaml").is_file():
         raise UserError(f"The run in {folder} has not finished, so it has no model/. Name one of its checkpoints.")
     raise UserError(f"{folder} has no {MANIFEST}. Name a run's folder, one of its checkpoints, or its merged/.")
+
+
+def is_run(folder: Path) -> bool:
+    """Whether a run has begun in this folder."""
+    return (folder / "config.yaml").is_file() and (folder / "state.json").is_file()
+
+
+def run_around(path: Path) -> Path | None:
+    """The run whose folder `path` lies in."""
+    return next(filter(is_run, path.resolve().parents), None)
+
+
+def top_checkpoints(run: Path) -> list[Path]:
+    """Those that a run has kept so far, best first."""
+    progress = run / "checkpoints" / "last" / "progress.json"
+    top = read_json(progress)["top"] if progress.is_file() else []
+    return [run / "checkpoints" / f"step-{entry['step']:06d}" for entry in top]
 
 
 def _sibling(path: Path, role: str) -> Path:

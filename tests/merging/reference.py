@@ -2,16 +2,28 @@
 
 import math
 import warnings
+import zlib
+from itertools import combinations
 
+import numpy as np
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from project.merging.settings import StrategySettings
+from project.merging import merge as merging
+from project.merging.selection import select
+from project.merging.settings import MergeSettings, StrategySettings
 
 SLERP, LINEAR = StrategySettings(name="slerp"), StrategySettings(name="linear")
+KARCHER, MODEL_STOCK = StrategySettings(name="karcher"), StrategySettings(name="model_stock")
+TIES, DARE = StrategySettings(name="ties", density=0.3), StrategySettings(name="dare", density=0.6, seed=7)
 WEIGHTS = "adapter_model.safetensors"
+
+
+def merge(inputs, output, strategy, base=None, **settings):
+    settings = MergeSettings.parse(settings)
+    return merging.merge(select(list(map(str, inputs)), settings, base and str(base)), output, strategy, settings)
 
 
 class Experts(nn.Module):
@@ -79,6 +91,61 @@ def dense_mean(tensors, weights):
     return sum(weight * tensor for weight, tensor in zip(weights, tensors, strict=True)) / sum(weights)
 
 
+def dense_karcher(tensors, weights):
+    """By another iteration than the product's: the mean is a fixed point of normalising Σ wᵢ·θᵢ/sin θᵢ·uᵢ."""
+    units = [(weight, tensor / tensor.norm()) for weight, tensor in zip(weights, tensors, strict=True) if tensor.any()]
+    mean = sum(weight * unit for weight, unit in units)
+    for _ in range(200):
+        angles = [math.acos(min(1, float((mean * unit).sum() / mean.norm()))) for _, unit in units]
+        mean = sum(w * (a / math.sin(a) if a else 1) * unit for (w, unit), a in zip(units, angles, strict=True))
+    return mean / mean.norm() * dense_mean([tensor.norm() for tensor in tensors], weights)
+
+
+def dense_model_stock(tensors, weights):
+    """The paper's formula, with the effective number of inputs where the weights differ."""
+    pairs = list(combinations(zip(weights, tensors, strict=True), 2))
+    cosines = [float(torch.cosine_similarity(x.flatten(), y.flatten(), dim=0)) for (_, x), (_, y) in pairs]
+    cosine = max(0, dense_mean(cosines, [v * w for (v, _), (w, _) in pairs]))
+    count = sum(weights) ** 2 / sum(weight**2 for weight in weights)
+    return count * cosine / (1 + (count - 1) * cosine) * dense_mean(tensors, weights)
+
+
+def dense_ties(tensors, weights):
+    """Element by element, as the paper describes it."""
+    kept = []
+    for tensor in tensors:
+        values = tensor.flatten().tolist()
+        least = sorted(map(abs, values))[-max(1, round(TIES.density * len(values)))]
+        kept.append([value if abs(value) >= least else 0 for value in values])
+    merged = []
+    for column in zip(*kept, strict=True):
+        sign = math.copysign(1, dense_mean(column, weights))
+        agreeing = [(value, weight) for value, weight in zip(column, weights, strict=True) if value * sign > 0]
+        merged.append(dense_mean(*zip(*agreeing, strict=True)) if agreeing else 0)
+    return torch.tensor(merged, dtype=torch.float64).reshape(tensors[0].shape)
+
+
+def dense_dare(tensors, weights, name):
+    """A seed must keep giving the same result, so the random streams are spelled out here."""
+    streams = (np.random.default_rng([DARE.seed, index, zlib.crc32(name.encode())]) for index in range(len(tensors)))
+    masks = (torch.tensor(stream.random(tuple(tensors[0].shape)) < DARE.density) for stream in streams)
+    return dense_mean([tensor * mask / DARE.density for tensor, mask in zip(tensors, masks, strict=True)], weights)
+
+
+COMBINATIONS = [(SLERP, dense_slerp), (LINEAR, dense_mean), (KARCHER, dense_karcher), (MODEL_STOCK, dense_model_stock)]
+
+
+def best_of_rank(name, tensor, rank):
+    u, s, vh = torch.linalg.svd(tensor if "experts" in name else tensor.flatten(1), full_matrices=False)
+    return (u[..., :rank] * s[..., None, :rank] @ vh[..., :rank, :]).reshape(tensor.shape)
+
+
+def distance(actual, expected):
+    """Relative, over all tensors as one."""
+    apart = sum((actual[name] - tensor).square().sum() for name, tensor in expected.items())
+    return float(apart / sum(tensor.square().sum() for tensor in expected.values())) ** 0.5
+
+
 def expected_updates(inputs, weights=None, method=dense_slerp, averaged=(), model=toy):
     updates = [loaded_updates(folder, model) for folder in inputs]
     zeros = {name: torch.zeros_like(tensor) for update in updates for name, tensor in update.items()}
@@ -102,6 +169,12 @@ def rewrite(source, folder, change):
     (folder / "adapter_config.json").write_bytes((source / "adapter_config.json").read_bytes())
     save_file({key: change(key, tensor) for key, tensor in load_file(source / WEIGHTS).items()}, folder / WEIGHTS)
     return folder
+
+
+def nudged(source, folder, seed, by=0.5):
+    """As a later checkpoint of the same training is."""
+    generator = torch.Generator().manual_seed(seed)
+    return rewrite(source, folder, lambda _, x: x + by * torch.randn(x.shape, generator=generator))
 
 
 def scaled(source, folder, factor):

@@ -10,10 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from project import folders
 from project.errors import UserError
-from project.merging.merge import merge
 from project.merging.settings import MergeSettings, StrategySettings
 from project.settings import describe
-from tests.merging.reference import LINEAR, SLERP, WEIGHTS, save_adapter
+from tests.merging.reference import LINEAR, SLERP, WEIGHTS, merge, save_adapter
 
 FACTOR = "base_model.model.blocks.0.q.lora_B.weight"
 
@@ -45,6 +44,14 @@ def test_the_output_holds_the_adapter_its_manifest_and_a_record(tmp_path, inputs
     assert folders.read_json(out / folders.MANIFEST) == {"pooling": "last"}
     assert folders.read_json(out / "merge.json") == {
         "strategy": "slerp",
+        "strategy_settings": {},
+        "space": "update",
+        "base": None,
+        "picked": None,
+        "greedy": None,
+        "exact": True,
+        "factors_error": 0,
+        "files": ["adapter_config.json", WEIGHTS, folders.MANIFEST],
         "inputs": ["checkpoints/best", "checkpoints/next", str(outside.resolve())],
         "weights": [0.5, 0.25, 0.25],
         "rank": 6,
@@ -101,7 +108,7 @@ def test_a_config_that_cannot_be_merged_is_refused_by_name(inputs, out, change, 
     ("options", "cause"),
     [
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
-        ({"use_dora": True}, "DoRA"),
+        ({"use_dora": True}, "use_dora"),
         ({"target_modules": ["grouped"]}, "grouped convolution"),
         ({"modules_to_save": ["head"]}, "modules_to_save"),
         ({"bias": "all"}, "need the base model"),
@@ -110,6 +117,48 @@ def test_a_config_that_cannot_be_merged_is_refused_by_name(inputs, out, change, 
 )
 def test_an_adapter_that_cannot_be_merged_is_refused_by_name(tmp_path, inputs, out, options, cause):
     assert_refused([inputs[0], save_adapter(tmp_path / "odd", 2, **options)], out, cause)
+
+
+def test_dora_adapters_with_different_targets_are_refused(tmp_path, out):
+    inputs = [save_adapter(tmp_path / names, 0, use_dora=True, target_modules=list(names)) for names in ("qv", "q")]
+    assert_refused(inputs, out, "magnitudes")
+
+
+def test_a_result_that_overflows_its_dtype_is_refused(tmp_path, out):
+    one = save_adapter(tmp_path / "one", 0, dtype=torch.float16, lora_alpha=10**6)
+    with pytest.raises(UserError, match="overflows torch.float16"):
+        merge([one], out, SLERP)
+    assert not out.exists()
+
+
+def test_a_file_added_to_an_earlier_merge_is_not_lost(inputs, out):
+    merge(inputs, out, SLERP)
+    (out / "notes.txt").touch()
+    with pytest.raises(UserError, match="holds notes.txt"):
+        merge(inputs, out, LINEAR)
+    assert (out / "notes.txt").exists()
+
+
+def test_sidecars_are_carried_over_and_the_state_of_training_is_not(inputs, out):
+    carried = ["additional_config.json", "tokenizer.model", "chat_template.jinja", "1_Pooling/config.json", "args.json"]
+    for folder in inputs:
+        (folder / "1_Pooling").mkdir()
+        for name in (*carried, "trainer_state.json", "training_args.bin", "optimizer.pt", "rng_state.pth"):
+            (folder / name).write_text(name)
+    (inputs[1] / "args.json").write_text("other")
+    (warning,) = merge(inputs, out, SLERP).warnings
+    assert "differ in args.json." in warning
+    files = {file.relative_to(out).as_posix() for file in out.rglob("*.*")}
+    assert files == {*carried, "adapter_config.json", WEIGHTS, "merge.json"}
+    assert [(out / name).read_text() for name in carried] == carried
+
+
+def test_further_weights_are_carried_only_if_every_input_has_the_same(inputs, out):
+    (inputs[1] / "vit.safetensors").write_text("tuned")
+    assert_refused(inputs, out, "vit.safetensors holds further weights")
+    (inputs[0] / "vit.safetensors").write_text("tuned")
+    merge(inputs, out, SLERP)
+    assert (out / "vit.safetensors").read_text() == "tuned"
 
 
 def test_experts_with_different_targets_are_refused(tmp_path, out):
@@ -144,9 +193,9 @@ def test_inputs_that_are_used_differently_are_refused(inputs, out):
     assert_refused(inputs, out, "in pooling")
 
 
-@pytest.mark.parametrize("weights", [(2, -1), (0, 0), (1, float("nan")), (1,)])
+@pytest.mark.parametrize("weights", [(2, -1), (0, 0), (1, float("nan")), (1e308, 1e308), (1,), ()])
 def test_impossible_weights_leave_no_output(inputs, out, weights):
-    with pytest.raises(UserError, match="merge.weights"):
+    with pytest.raises(UserError, match="weights"):
         merge(inputs, out, SLERP, weights=weights)
     assert not out.exists()
 
@@ -166,6 +215,6 @@ def test_no_inputs_or_no_strategy_is_an_error(inputs, out):
         merge(inputs, out, StrategySettings(name="none"))
 
 
-def test_the_settings_load_without_torch():
-    code = "import sys, project.merging.settings; sys.exit('torch' in sys.modules)"
+def test_inputs_and_output_are_checked_without_torch():
+    code = "import sys, project.merging.destination; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

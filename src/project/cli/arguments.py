@@ -9,11 +9,15 @@ from project.runs import tracking_uri
 
 _PATHS = re.compile(
     r"data\.(path|val|test|image_root)|backbone\.(path|feature_cache_dir)|task\.(teacher|scorer)|tracking\.uri"
-    r"|hydra\.(run|sweep)\.dir|resume|model|input|output|image_root|base"
+    r"|data\.sets\.[^.]+\.(path|val|test|image_root)"
+    r"|hydra\.(run|sweep)\.dir|resume|model|inputs?|output|image_root|base"
 )
 _TEXTS = re.compile(
     r"task\.\w+_instruction|tracking\.experiment|privileged_profile\.providers\.\w+\.(text|labels\.\w+)"
+    r"|(query|document)_instruction|collator\.template|data\.sets\.[^.]+\.\w+_instruction"
 )
+_ENTRY = re.compile(r"""(\s*(?:'[^']*'|"[^"]*")\s*|[^,]*)(?:,|\Z)""")
+"""One entry of a list: quoted by hand, or up to the next comma."""
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
@@ -35,13 +39,10 @@ def _is_text(argument: str) -> bool:
 
 def _quoted(argument: str, sweep: bool) -> str:
     key, equals, value = argument.partition("=")
+    if equals and key.lstrip("+") == "inputs" and re.fullmatch(r"\[.*\]", value, re.S) and not _exists(value):
+        return f"{key}={_path_lists(value[1:-1], sweep)}"
     is_path = _PATHS.fullmatch(key.lstrip("+")) is not None
-    if (
-        not equals
-        or not (is_path or _is_text(argument))
-        or value == "null"
-        or re.fullmatch(r"'.*'|\".*\"", value, re.S)
-    ):
+    if not equals or not (is_path or _is_text(argument)) or value == "null" or _is_quoted(value):
         return argument
     as_typed = not is_path or _exists(value)
     # A comma separates a sweep's values, except in a path that exists, and in prose, where a space follows it.
@@ -49,10 +50,38 @@ def _quoted(argument: str, sweep: bool) -> str:
     return f"{key}=" + ",".join(_string(each, interpolate=not as_typed) for each in values)
 
 
+def _path_lists(inside: str, sweep: bool) -> str:
+    """Given what is inside the outer brackets. In a sweep, `],[` separates lists, unless it is part of real paths."""
+    lists = inside.split("],[") if sweep and not all(map(_exists, _entries(inside))) else [inside]
+    quoted = (
+        [path if _is_quoted(path) else _string(path, interpolate=not _exists(path)) for path in _entries(each)]
+        for each in lists
+    )
+    return ",".join(f"[{','.join(paths)}]" for paths in quoted)
+
+
+def _entries(text: str) -> list[str]:
+    """A comma separates entries, unless it is in a path that exists and whose parts don't."""
+    parts, entries = [part for part in _ENTRY.findall(text) if part.strip()], []
+    while parts:
+        count = next((count for count in range(len(parts), 1, -1) if _belong_together(parts[:count])), 1)
+        entry, parts = ",".join(parts[:count]), parts[count:]
+        entries.append(entry if _exists(entry) else entry.strip())
+    return entries
+
+
+def _belong_together(parts: Sequence[str]) -> bool:
+    return _exists(",".join(parts).strip()) and not all(_exists(part.strip()) for part in parts)
+
+
+def _is_quoted(value: str) -> bool:
+    return re.fullmatch(r"'.*'|\".*\"", value, re.S) is not None
+
+
 def _exists(path: str) -> bool:
     try:
-        return Path(path).exists()
-    except OSError:
+        return Path(path).expanduser().exists()
+    except (OSError, RuntimeError):  # a name that is too long; a ~user who is unknown
         return False
 
 

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from project.errors import UserError
 from project.folders import ADAPTER_WEIGHTS
-from project.merging.files import TensorFile
-from project.merging.layout import PREFIX, Layout, bias_key, factor_keys, unwrapped
+from project.merging.layout import PREFIX, Layout, bias_key, factor_keys, magnitude_key, unwrapped
 from project.merging.lora_config import LoraConfig, Scaling, read_config
 from project.merging.lowrank import LowRank
+from project.merging.tensor_files import StoredTensor, read_tensors
 
 FACTOR_A = re.compile(rf"{re.escape(PREFIX)}(?P<layer>.+)\.lora_(?:A\.weight|(?P<embedding>embedding_A))")
 FROZEN = re.compile(r".*\.(base_layer|embed_tokens|lm_head)\.(weight|bias)")
@@ -24,7 +21,13 @@ FROZEN = re.compile(r".*\.(base_layer|embed_tokens|lm_head)\.(weight|bias)")
 @dataclass(frozen=True)
 class Layer:
     layout: Layout
-    scale: float
+    scaling: Scaling
+    a: StoredTensor
+    b: StoredTensor
+
+    def update(self) -> LowRank:
+        """s·BA, in fp32."""
+        return self.layout.unpack(self.a.read().float(), self.scaling.scale * self.b.read().float())
 
 
 @dataclass(frozen=True)
@@ -32,45 +35,41 @@ class Adapter:
     """An adapter's structure. Its tensors stay on disk until they are asked for."""
 
     config: LoraConfig
-    file: TensorFile
+    tensors: dict[str, StoredTensor]
     layers: dict[str, Layer]
-    saved: dict[str, str]
-    """The key of each tensor that is stored whole, by its name in the base model."""
+    saved: dict[str, StoredTensor]
+    """The tensors that are stored whole, by their names in the base model."""
 
-    def update(self, name: str) -> tuple[LowRank, torch.dtype]:
-        """A layer's s·BA in fp32, and the dtype that it was stored in."""
-        layer = self.layers[name]
-        a, b = (self.file.read(key) for key in factor_keys(name, layer.layout.embedding))
-        return layer.layout.unpack(a.float(), layer.scale * b.float()), b.dtype
-
-    def bias(self, name: str) -> Tensor:
-        """What a layer's `lora_bias` adds to its output, in fp32."""
-        return self.layers[name].scale * self.file.read(bias_key(name)).float()
+    @property
+    def folder(self) -> Path:
+        return self.config.folder
 
 
 def read_adapter(folder: Path) -> Adapter:
     config = read_config(folder)
     if not (folder / ADAPTER_WEIGHTS).is_file():
-        raise UserError(f"{folder} has no {ADAPTER_WEIGHTS}. Save the adapter again as safetensors, or leave it out.")
-    file = TensorFile(folder / ADAPTER_WEIGHTS)
-    layers = _layers(config, file)
-    return Adapter(config, file, layers, _saved(config, file, layers))
+        raise UserError(
+            f"{folder} has no {ADAPTER_WEIGHTS}. If it has a .bin, load that with peft and save it again; "
+            "otherwise leave it out."
+        )
+    tensors = read_tensors(folder / ADAPTER_WEIGHTS)
+    layers = _layers(config, tensors)
+    return Adapter(config, tensors, layers, _saved(config, tensors, layers))
 
 
-def _layers(config: LoraConfig, file: TensorFile) -> dict[str, Layer]:
+def _layers(config: LoraConfig, tensors: dict[str, StoredTensor]) -> dict[str, Layer]:
     by_module: dict[str, list[re.Match[str]]] = defaultdict(list)
-    for match in filter(None, map(FACTOR_A.fullmatch, file.shapes)):
+    for match in filter(None, map(FACTOR_A.fullmatch, sorted(tensors))):
         by_module[unwrapped(match["layer"])].append(match)
     if not by_module:
-        raise UserError(f"{file.path} holds no LoRA factors under {PREFIX}*. Save it with peft, or leave it out.")
+        raise UserError(f"{config.folder} holds no LoRA factors under {PREFIX}*. Save it with peft, or leave it out.")
     layers = {}
     for module, matches in by_module.items():
-        experts, scalings = _scalings(config, module, [file.shapes[match[0]][0] for match in matches])
-        for match, scaling in zip(matches, scalings, strict=True):
-            name, embedding = match["layer"], bool(match["embedding"])
-            outputs, inputs = _sizes(file, name, embedding)
-            layout = Layout(embedding, bool(config.parameters(module)), experts, outputs, inputs)
-            layers[name] = Layer(layout, scaling.scale)
+        factors = [_factors(tensors, match["layer"], bool(match["embedding"])) for match in matches]
+        experts, scalings = _scalings(config, module, [a.shape[0] for a, _ in factors])
+        for match, scaling, (a, b) in zip(matches, scalings, factors, strict=True):
+            layout = Layout(bool(match["embedding"]), bool(config.parameters(module)), experts, b.shape[0], a.shape[1:])
+            layers[match["layer"]] = Layer(layout, scaling, a, b)
     return layers
 
 
@@ -99,29 +98,30 @@ def _scalings(config: LoraConfig, module: str, rows: list[int]) -> tuple[int, tu
     return readings.pop()
 
 
-def _sizes(file: TensorFile, layer: str, embedding: bool) -> tuple[int, tuple[int, ...]]:
+def _factors(tensors: dict[str, StoredTensor], layer: str, embedding: bool) -> tuple[StoredTensor, StoredTensor]:
     key_a, key_b = factor_keys(layer, embedding)
-    if key_b not in file.shapes:
-        raise UserError(f"{file.path} has {key_a} without {key_b}. Restore it from a copy, or leave it out.")
-    a, b = file.shapes[key_a], file.shapes[key_b]
-    if len(a) < 2 or b[1:] != (a[0], *[1] * (len(a) - 2)):
-        kind = "is a grouped convolution" if len(a) > 2 else f"has factors of shapes {a} and {b}"
-        raise UserError(f"{file.path}: {layer} {kind}, which can't be merged. Leave this adapter out.")
-    return b[0], a[1:]
+    a, b = tensors[key_a], tensors.get(key_b)
+    if b is None:
+        raise UserError(f"{a.path} has {key_a} without {key_b}. Restore it from a copy, or leave it out.")
+    if len(a.shape) < 2 or not a.size or not b.size or b.shape[1:] != (a.shape[0], *[1] * (len(a.shape) - 2)):
+        kind = "is a grouped convolution" if len(a.shape) > 2 else f"has factors of shapes {a.shape} and {b.shape}"
+        raise UserError(f"{a.path}: {layer} {kind}, which can't be merged. Leave this adapter out.")
+    return a, b
 
 
-def _saved(config: LoraConfig, file: TensorFile, layers: dict[str, Layer]) -> dict[str, str]:
-    factors = {key for name, layer in layers.items() for key in factor_keys(name, layer.layout.embedding)}
-    if config.option("lora_bias"):
-        factors |= {bias_key(name) for name in layers}
-    if missing := factors - file.shapes.keys():
-        raise UserError(f"{file.path} lacks {min(missing)}. Restore it from a copy, or leave it out.")
+def _saved(config: LoraConfig, tensors: dict[str, StoredTensor], layers: dict[str, Layer]) -> dict[str, StoredTensor]:
+    own = {factor.name for layer in layers.values() for factor in (layer.a, layer.b)}
+    for option, key_of in (("lora_bias", bias_key), ("use_dora", magnitude_key)):
+        if config.option(option):
+            own |= set(map(key_of, layers))
+    if missing := own - tensors.keys():
+        raise UserError(f"{config.folder} lacks {min(missing)}. Restore it from a copy, or leave it out.")
     saved = {}
-    for key in sorted(file.shapes.keys() - factors):
+    for key in sorted(tensors.keys() - own):
         if ".lora_" in key or not key.startswith(PREFIX) or not (config.saves(key) or FROZEN.fullmatch(key)):
             raise UserError(
-                f"{file.path} holds {key}, which is not a LoRA factor, a bias or a saved module, so it can't be "
+                f"{config.folder} holds {key}, which is not a LoRA factor, a bias or a saved module, so it can't be "
                 "merged. Leave this adapter out."
             )
-        saved[unwrapped(key.removeprefix(PREFIX))] = key
+        saved[unwrapped(key.removeprefix(PREFIX))] = tensors[key]
     return saved

@@ -1,53 +1,124 @@
-"""Merging fully tuned weights, tensor by tensor, on their differences from the base."""
+"""Merging fully tuned weights a piece at a time, on their differences from the base when it is known."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from project.errors import UserError
-from project.folders import TRAINED_WEIGHTS
-from project.merging.files import TensorFile
-from project.merging.report import MergeReport, Trace, summarise
-from project.merging.strategies import Strategy
+from project.folders import MODEL_INDEX, MODEL_WEIGHTS, TRAINED_WEIGHTS
+from project.merging.dense import Dense
+from project.merging.json_files import read_object, write_object
+from project.merging.method import Method
+from project.merging.report import Outcome, Trace
+from project.merging.settings import StrategySettings
+from project.merging.tensor_files import StoredTensor, read_tensors, widest, write_tensors
 
-CHUNK = 1 << 20
-"""Elements of each update that are held in fp64 at once."""
+_STATISTICS = ("running_mean", "running_var")
+"""Batch norm's buffers are averaged, since another strategy could make a variance negative."""
 
-
-def merge_full(inputs: Sequence[Path], output: Path, strategy: Strategy, weights: Tensor, base: Path) -> MergeReport:
-    """Writes the merged weights into the folder `output`."""
-    files = [TensorFile(folder / TRAINED_WEIGHTS) for folder in inputs]
-    origin = TensorFile(base / TRAINED_WEIGHTS)
-    if not files[0].shapes:
-        raise UserError(f"{files[0].path} holds no tensors. Restore it from a copy, or leave it out.")
-    for file in (*files[1:], origin):
-        _check_same_tensors(files[0], file)
-    tensors, traces = {}, {}
-    for name in files[0].shapes:
-        tuned = [file.read(name) for file in files]
-        tensors[name], traces[name] = _merge_tensor(tuned, origin.read(name), strategy, weights)
-    save_file(tensors, output / TRAINED_WEIGHTS, metadata={"format": "pt"})
-    return summarise(traces, weights, rank=None)
+Weights = Mapping[str, StoredTensor]
 
 
-def _merge_tensor(tuned: Sequence[Tensor], base: Tensor, strategy: Strategy, weights: Tensor) -> tuple[Tensor, Trace]:
-    start = base.float().flatten()
-    updates = torch.stack([tensor.flatten() for tensor in tuned]).float().sub_(start)
-    gram = torch.zeros(len(tuned), len(tuned), dtype=torch.float64)
-    for chunk in updates.split(CHUNK, dim=1):
-        precise = chunk.double()
-        gram += precise @ precise.T
-    coefficients = strategy(gram, weights)
-    merged = start + coefficients.float() @ updates
-    return merged.reshape(base.shape).to(tuned[0].dtype), Trace(gram, coefficients)
+def merge_full(
+    inputs: Sequence[Path], base: Path | None, output: Path, method: Method, advance: Callable[[float], None]
+) -> Outcome:
+    """Writes the merged weights into the folder `output`, in files like the first input's."""
+    models = [_read_model(folder) for folder in inputs]
+    origin = _read_model(base) if base else {}
+    for folder, model in zip(inputs, models, strict=True):
+        _check_holds(folder, model, inputs[0], models[0])
+        _check_holds(inputs[0], models[0], folder, model)
+    if base:
+        _check_holds(base, origin, inputs[0], models[0])
+    traces: dict[str, Trace] = {}
+    total = sum(tensor.size for tensor in models[0].values())
+
+    def pieces_of(name: str) -> Iterator[Tensor]:
+        tuned = [model[name] for model in models]
+        if not all(tensor.dtype.is_floating_point for tensor in tuned):
+            yield from _whole_numbers(tuned)
+        elif tuned[0].size:
+            yield from _merged(tuned, origin.get(name), method, traces)
+        advance(tuned[0].size / total)
+
+    files, size = _files(models[0]), 0
+    for file in sorted(set(files.values())):
+        held = [tensor for name, tensor in models[0].items() if files[name] == file]
+        specs = {each.name: (widest(model[each.name].dtype for model in models), each.shape) for each in held}
+        size += write_tensors(output / file, specs, pieces_of)
+    if len(set(files.values())) > 1:
+        write_object(output / MODEL_INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+    return Outcome(traces)
 
 
-def _check_same_tensors(first: TensorFile, other: TensorFile) -> None:
-    if different := set(first.shapes.items()) ^ set(other.shapes.items()):
-        raise UserError(
-            f"{other.path} and {first.path} don't hold the same tensors: {min(different)[0]} is missing from one, or "
-            "has another shape. Merge only checkpoints that tuned the same parameters of one base model."
-        )
+def _merged(
+    tuned: Sequence[StoredTensor], base: StoredTensor | None, method: Method, traces: dict[str, Trace]
+) -> Iterator[Tensor]:
+    """Yields one tensor's pieces, and then leaves its trace in `traces`."""
+    name = tuned[0].name
+    if name.endswith(_STATISTICS):
+        method = replace(method, strategy=StrategySettings(name="linear"))
+    updates = Dense(name, tuned[0].size, [partial(_update, tensor, base) for tensor in tuned])
+    gram, size = updates.gram(), 0.0
+    starts = base.pieces() if base else None
+    for piece in method.pieces(updates, gram):
+        size += float(piece @ piece)
+        yield piece + next(starts) if starts else piece
+    traces[name] = Trace(gram, size)
+
+
+def _update(tuned: StoredTensor, base: StoredTensor | None) -> Iterator[Tensor]:
+    if base is None:
+        return tuned.pieces()
+    return (piece.double() - start for piece, start in zip(tuned.pieces(), base.pieces(), strict=True))
+
+
+def _whole_numbers(tuned: Sequence[StoredTensor]) -> Iterator[Tensor]:
+    """Counters and index tables come from the best input. A matrix that differs is a quantised weight."""
+    for tensor in tuned[1:]:
+        if len(tensor.shape) > 1 and not tensor.equals(tuned[0]):
+            raise UserError(
+                f"{tensor.name} holds whole numbers, as a quantised weight does, and {tensor.path} and "
+                f"{tuned[0].path} differ in them. Use unquantised inputs."
+            )
+    return tuned[0].pieces()
+
+
+def _read_model(folder: Path) -> Weights:
+    single = [folder / name for name in (TRAINED_WEIGHTS, MODEL_WEIGHTS) if (folder / name).is_file()]
+    tensors = read_tensors(single[0]) if single else _read_shards(folder / MODEL_INDEX)
+    if not any(tensor.size and tensor.dtype.is_floating_point for tensor in tensors.values()):
+        raise UserError(f"{folder} holds no weights. Restore it from a copy, or leave it out.")
+    return tensors
+
+
+def _read_shards(index: Path) -> dict[str, StoredTensor]:
+    places = read_object(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+        raise UserError(f"{index} has no weight_map. Restore it from a copy, or leave it out.")
+    shards = {shard: read_tensors(index.parent / shard) for shard in sorted(set(places.values()))}
+    for name, shard in places.items():
+        if name not in shards[shard]:
+            raise UserError(f"{index} puts {name} in {shard}, which lacks it. Restore both from a copy.")
+    return {name: shards[shard][name] for name, shard in places.items()}
+
+
+def _files(model: Weights) -> dict[str, str]:
+    """The output file of each tensor."""
+    paths = sorted({tensor.path for tensor in model.values()})
+    if len(paths) == 1:
+        return dict.fromkeys(model, TRAINED_WEIGHTS if paths[0].name == TRAINED_WEIGHTS else MODEL_WEIGHTS)
+    names = {path: f"model-{number:05d}-of-{len(paths):05d}.safetensors" for number, path in enumerate(paths, 1)}
+    return {name: names[tensor.path] for name, tensor in model.items()}
+
+
+def _check_holds(folder: Path, model: Weights, other_folder: Path, other: Weights) -> None:
+    for name, tensor in other.items():
+        if name not in model or model[name].shape != tensor.shape:
+            raise UserError(
+                f"{folder} has no {name} of shape {tensor.shape}, which {other_folder} has. The inputs must tune the "
+                "same parameters of one base model, and the base must have them all."
+            )

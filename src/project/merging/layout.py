@@ -45,6 +45,11 @@ def bias_key(layer: str) -> str:
     return f"{PREFIX}{layer}.lora_B.bias"
 
 
+def magnitude_key(layer: str) -> str:
+    """The key of DoRA's magnitudes."""
+    return f"{PREFIX}{layer}.lora_magnitude_vector"
+
+
 def unwrapped(path: str) -> str:
     """A path as the base model knows it. Several targeted parameters of one module nest their wrappers."""
     return path.replace(WRAPPED, "")

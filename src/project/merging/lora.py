@@ -1,27 +1,33 @@
 """Merging LoRA adapters into one that stock peft loads."""
 
-import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from project.errors import UserError
 from project.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from project.merging import lowrank
+from project.merging import averaged, lowrank
 from project.merging.adapter import Adapter, read_adapter
-from project.merging.layout import PREFIX, WRAPPED, Layout, bias_key, factor_keys, unwrapped
+from project.merging.json_files import write_object
+from project.merging.layers import merge_factors, merge_updates
+from project.merging.layout import Layout, bias_key, factor_keys, magnitude_key, unwrapped
 from project.merging.lora_config import check_compatible, merged_config
-from project.merging.report import MergeReport, Trace, summarise
-from project.merging.strategies import Strategy
+from project.merging.method import Method
+from project.merging.report import Outcome, Trace
+from project.merging.settings import MergeSettings
+from project.merging.tensor_files import widest, write_tensors
+
+_DORA = (
+    "DoRA's directions and magnitudes were merged apart, which is approximate: the update that they make together "
+    "depends on the base weights. Check the merged model's score."
+)
 
 
 @dataclass(frozen=True)
-class MergedLayer:
+class _Merged:
     update: lowrank.LowRank
     layout: Layout
     dtype: torch.dtype
@@ -29,101 +35,82 @@ class MergedLayer:
 
 
 def merge_adapters(
-    inputs: Sequence[Path], output: Path, strategy: Strategy, weights: Tensor, rank: int | None
-) -> MergeReport:
-    """Writes the merged adapter's two files into the folder `output`."""
+    inputs: Sequence[Path], output: Path, method: Method, settings: MergeSettings, advance: Callable[[float], None]
+) -> Outcome:
+    """Writes the merged adapter's two files into the folder `output`. `advance` is told each share that is done."""
     adapters = [read_adapter(folder) for folder in inputs]
     check_compatible([adapter.config for adapter in adapters])
+    first, weights = adapters[0], method.weights.tolist()
     names = sorted({name for adapter in adapters for name in adapter.layers})
-    layers = {name: _merge_layer(adapters, name, strategy, weights, rank) for name in names}
+    for name in names:
+        _check_layer(adapters, name, same_scaling=settings.space == "factors")
+    # Whoever reproduces the factors recipe expects its very tensors. Any other result has its scale folded into B.
+    as_given = settings.space == "factors" and all(
+        layer.scaling.scale and layer.scaling.rank <= (settings.rank or layer.scaling.rank)
+        for layer in first.layers.values()
+    )
+    scales = {name: first.layers[name].scaling.scale if as_given else 1.0 for name in names}
+
+    sums = averaged.saved_tensors(adapters, weights, names)
+    if first.config.option("lora_bias"):
+        sums |= {bias_key(name): averaged.lora_bias(adapters, weights, name, scales[name]) for name in names}
+    if is_dora := first.config.option("use_dora"):
+        sums |= {magnitude_key(name): averaged.magnitudes(adapters, weights, name) for name in names}
+
+    layers = {}
+    for name in names:
+        layers[name] = _merge_layer(adapters, name, method, settings)
+        advance(1 / len(names))
+    traces = {name: layer.trace for name, layer in layers.items()}
     modules, parameters = _ranks(layers, parameter=False), _ranks(layers, parameter=True)
     ranks = modules | parameters
 
-    tensors = _saved_tensors(adapters, weights, names)
-    for name, layer in layers.items():
-        factors = layer.layout.pack(lowrank.with_rank(layer.update, ranks[unwrapped(name)]))
-        for key, factor in zip(factor_keys(name, layer.layout.embedding), factors, strict=True):
-            tensors[key] = factor.to(layer.dtype).contiguous()
-        if adapters[0].config.option("lora_bias"):
-            tensors[bias_key(name)] = _lora_bias(adapters, name, weights).to(layer.dtype)
+    factors: dict[str, Tensor] = {}
+    for name in names:
+        layer = layers.pop(name)  # so that the result is never held twice
+        update = layer.update if as_given else lowrank.with_rank(layer.update, ranks[unwrapped(name)])
+        (a, b), (key_a, key_b) = layer.layout.pack(update), factor_keys(name, layer.layout.embedding)
+        factors |= {key_a: a.to(layer.dtype), key_b: (b / scales[name]).to(layer.dtype)}
 
-    config = merged_config([adapter.config for adapter in adapters], modules, parameters)
-    (output / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    save_file(tensors, output / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    return summarise({name: layer.trace for name, layer in layers.items()}, weights, max(ranks.values()))
+    def pieces_of(key: str) -> Iterable[Tensor]:
+        return [factors[key]] if key in factors else sums[key].pieces()
 
-
-def _merge_layer(
-    adapters: Sequence[Adapter], name: str, strategy: Strategy, weights: Tensor, rank: int | None
-) -> MergedLayer:
-    holders = {i: adapter for i, adapter in enumerate(adapters) if name in adapter.layers}
-    layouts = {adapter.config.folder: adapter.layers[name].layout for adapter in holders.values()}
-    _check_alike(name, layouts)
-    stored = {i: adapter.update(name) for i, adapter in holders.items()}
-    zero = lowrank.with_rank(next(iter(stored.values()))[0], 0)
-    updates = [stored[i][0] if i in stored else zero for i in range(len(adapters))]
-
-    gram = lowrank.gram(updates)
-    coefficients = strategy(gram, weights)
-    exact = lowrank.combine(updates, coefficients.tolist())
-    update, cut = lowrank.truncate(exact, rank or exact.rank)
-    dtype = _widest(dtype for _, dtype in stored.values())
-    return MergedLayer(update, next(iter(layouts.values())), dtype, Trace(gram, coefficients, cut))
+    specs = {key: (factor.dtype, tuple(factor.shape)) for key, factor in factors.items()}
+    write_tensors(output / ADAPTER_WEIGHTS, specs | {key: each.spec for key, each in sums.items()}, pieces_of)
+    config = first.config.values if as_given else merged_config([each.config for each in adapters], modules, parameters)
+    write_object(output / ADAPTER_CONFIG, config)
+    return Outcome(traces, max(ranks.values()), (_DORA,) if is_dora and len(adapters) > 1 else ())
 
 
-def _ranks(layers: Mapping[str, MergedLayer], parameter: bool) -> dict[str, int]:
+def _check_layer(adapters: Sequence[Adapter], name: str, *, same_scaling: bool) -> None:
+    first = next(adapter for adapter in adapters if name in adapter.layers)
+    for adapter in adapters:
+        layer = adapter.layers.get(name)
+        if layer and layer.layout != first.layers[name].layout:
+            raise UserError(
+                f"{name} has another shape in {adapter.folder} than in {first.folder}. Merge only adapters of one "
+                "base model."
+            )
+        if same_scaling and (layer is None or layer.scaling != first.layers[name].scaling):
+            raise UserError(
+                f"merge.space=factors needs the same targets, ranks and alphas, but {adapter.folder} and "
+                f"{first.folder} differ at {name}. Use merge.space=update, which takes any."
+            )
+
+
+def _merge_layer(adapters: Sequence[Adapter], name: str, method: Method, settings: MergeSettings) -> _Merged:
+    layers = {index: adapter.layers[name] for index, adapter in enumerate(adapters) if name in adapter.layers}
+    held = {index: layer.update() for index, layer in layers.items()}
+    zero = lowrank.with_rank(held[min(held)], 0)
+    merge = merge_factors if settings.space == "factors" else merge_updates
+    update, trace = merge(name, [held.get(index, zero) for index in range(len(adapters))], method, settings.rank)
+    return _Merged(update, layers[min(layers)].layout, widest(layer.b.dtype for layer in layers.values()), trace)
+
+
+def _ranks(layers: Mapping[str, _Merged], parameter: bool) -> dict[str, int]:
     """By module. The parameters of one module share the largest, since their names are not known."""
     ranks: dict[str, int] = {}
     for name, layer in layers.items():
         if layer.layout.parameter == parameter:
             ranks[unwrapped(name)] = max(ranks.get(unwrapped(name), 0), layer.update.rank)
     return ranks
-
-
-def _lora_bias(adapters: Sequence[Adapter], name: str, weights: Tensor) -> Tensor:
-    terms = [
-        float(w) * adapter.bias(name) for adapter, w in zip(adapters, weights, strict=True) if name in adapter.layers
-    ]
-    return reduce(torch.add, terms)
-
-
-def _saved_tensors(adapters: Sequence[Adapter], weights: Tensor, layers: Collection[str]) -> dict[str, Tensor]:
-    """The tensors that are not updates, under the keys that they have once `layers` are wrapped."""
-    tensors = {}
-    for name in sorted({name for adapter in adapters for name in adapter.saved}):
-        module, _, leaf = name.rpartition(".")
-        while module in layers:
-            module += WRAPPED
-        tensors[f"{PREFIX}{module}.{leaf}" if module else PREFIX + leaf] = _average(adapters, name, weights)
-    return tensors
-
-
-def _average(adapters: Sequence[Adapter], name: str, weights: Tensor) -> Tensor:
-    holders = [adapter for adapter in adapters if name in adapter.saved]
-    _check_alike(name, {adapter.config.folder: adapter.file.shapes[adapter.saved[name]] for adapter in holders})
-    tensors = [adapter.file.read(adapter.saved[name]) for adapter in holders]
-    equal = all(torch.equal(tensor, tensors[0]) for tensor in tensors[1:])
-    frozen = equal and not any(adapter.config.saves(name) for adapter in holders)
-    if len(holders) < len(adapters) and not frozen:
-        lacking = next(adapter for adapter in adapters if name not in adapter.saved)
-        raise UserError(
-            f"{holders[0].config.folder} holds {name} and {lacking.config.folder} doesn't, so averaging it would "
-            "need the base model. Merge only adapters that save the same biases and modules."
-        )
-    if equal or not tensors[0].is_floating_point():  # counters, such as batch norm's, come from the best input
-        return tensors[0]
-    mean = reduce(torch.add, (float(w) * tensor.float() for w, tensor in zip(weights, tensors, strict=True)))
-    return mean.to(_widest(tensor.dtype for tensor in tensors))
-
-
-def _check_alike(name: str, shapes: Mapping[Path, object]) -> None:
-    first = next(iter(shapes))
-    for folder, shape in shapes.items():
-        if shape != shapes[first]:
-            raise UserError(
-                f"{name} has another shape in {folder} than in {first}. Merge only adapters of one base model."
-            )
-
-
-def _widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    return reduce(torch.promote_types, dtypes)

@@ -8,18 +8,19 @@ from typing import Any
 
 from project.errors import UserError
 from project.folders import ADAPTER_CONFIG
-from project.merging.files import read_object
+from project.merging.json_files import read_object
 
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 """Initialisations that leave the base weights and the forward pass alone."""
 INIT_CONFIGS = ("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config")
 """These stay in a config that was converted to plain LoRA, and no longer do anything."""
 VARIANT = re.compile(
-    r"use_(?!rslora$).*|.*_config|alora_invocation_tokens|layer_replication|trainable_token_indices|ensure_weight_tying"
+    r"use_(?!rslora$|dora$).*|.*_config|alora_invocation_tokens|layer_replication|trainable_token_indices"
+    r"|ensure_weight_tying"
 )
 """Options that make an adapter more than s·BA. peft names its variants `use_*` or `*_config`, so new ones match."""
 SCOPE = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
-SHARED = ("base_model_name_or_path", "revision", "modules_to_save", "lora_bias")
+SHARED = ("base_model_name_or_path", "revision", "modules_to_save", "lora_bias", "use_dora")
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,13 @@ class LoraConfig:
 
 
 def read_config(folder: Path) -> LoraConfig:
-    """Reads a plain LoRA config, and refuses any other kind by name."""
+    """Reads a LoRA or DoRA config, and refuses any other kind by name."""
     config = LoraConfig(folder, read_object(folder / ADAPTER_CONFIG))
     if (kind := config.values.get("peft_type")) != "LORA":
         raise UserError(f"{folder} has peft_type={kind}, and only LORA adapters can be merged. Leave it out.")
     for key, value in config.values.items():
         if value and VARIANT.fullmatch(key) and key not in INIT_CONFIGS:
-            name = "DoRA (use_dora)" if key == "use_dora" else key
-            raise UserError(f"{folder} uses {name}, and only plain LoRA adapters can be merged. Leave it out.")
+            raise UserError(f"{folder} uses {key}, and only LoRA and DoRA adapters can be merged. Leave it out.")
     if (init := config.values.get("init_lora_weights", True)) not in PLAIN_INITS:
         raise UserError(
             f"{folder} has init_lora_weights={init}, so its factors are not a plain update of the base model. Convert "

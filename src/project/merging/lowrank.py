@@ -1,11 +1,13 @@
-"""Algebra on low-rank updates that never forms an (out, in) matrix."""
+"""Algebra on low-rank updates. Only `pieces` and `factorise` meet an (out, in) matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
+
+from project.merging import dense
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,16 @@ class LowRank:
     @property
     def rank(self) -> int:
         return self.down.shape[1]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.up.shape[0], self.up.shape[1], self.down.shape[2]
+
+    def pieces(self) -> Iterator[Tensor]:
+        """The dense update, flat, some rows at a time."""
+        for up, down in zip(self.up, self.down, strict=True):
+            for rows in up.split(max(1, dense.PIECE // down.shape[1])):
+                yield (rows @ down).flatten()
 
     def double(self) -> "LowRank":
         return LowRank(self.up.double(), self.down.double())
@@ -55,6 +67,31 @@ def truncate(update: LowRank, rank: int) -> tuple[LowRank, float]:
     root = values[:, :rank].sqrt()  # shared evenly, so that neither factor underflows in half precision
     kept = LowRank(left @ u[:, :, :rank] * root[:, None, :], root[:, :, None] * vh[:, :rank] @ right.mT)
     return kept, float(values[:, rank:].double().square().sum())
+
+
+def factorise(matrices: Tensor, rank: int) -> tuple[LowRank, float]:
+    """As `truncate`, for a dense update (experts, out, in).
+
+    The singular vectors of the shorter side are the eigenvectors of its Gram matrix. In fp64 that is more precise than
+    an SVD in fp32, and it needs no second copy of the update.
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        turned, cut = factorise(matrices.mT, rank)
+        return LowRank(turned.down.mT, turned.up.mT), cut
+    ups, downs, cut = [], [], 0.0
+    for matrix in matrices:
+        products = torch.zeros(len(matrix), len(matrix), dtype=torch.float64)
+        for columns in matrix.split(1024, dim=1):
+            precise = columns.double()
+            products.addmm_(precise, precise.T)
+        squares, vectors = torch.linalg.eigh(products)  # smallest first
+        left = vectors[:, -rank:].flip(1).float()
+        right = left.T @ matrix
+        root = right.norm(dim=1).sqrt()
+        ups.append(left * root)
+        downs.append(right / torch.where(root > 0, root, 1)[:, None])
+        cut += float(squares[:-rank].sum().clamp(min=0))
+    return LowRank(torch.stack(ups), torch.stack(downs)), cut
 
 
 def with_rank(update: LowRank, rank: int) -> LowRank:

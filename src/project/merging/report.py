@@ -1,80 +1,91 @@
-"""What a merge measured: angles, truncation error and warnings."""
+"""What a merge measured: angles, errors, and signs of a bad result."""
 
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from project.merging.strategies import norm
+from project.merging.method import Method
+from project.merging.strategies import cosines
 
-GROWTH_TOLERANCE = 1.001
+_GROWN = 1.001
 """SLERP keeps equal norms equal, so rounding alone can put a result just above its inputs."""
+_SHRUNK = 0.1
 
 
 @dataclass(frozen=True)
 class Trace:
-    """One tensor's merge: the inputs' inner products (k, k), their coefficients (k), and the squared norm cut off."""
+    """One tensor's merge. Sizes are squared Frobenius norms, so that they add up over tensors."""
 
     gram: Tensor
-    coefficients: Tensor
+    """The inputs' inner products, (k, k)."""
+    size: float
+    """Of the strategy's result on the updates."""
     cut: float = 0.0
+    """Of what the rank left out."""
+    drift: float = 0.0
+    """Of the difference that merging the factors made."""
 
 
 @dataclass(frozen=True)
-class MergeReport:
-    """The measured part of `merge.json`. Angles are in degrees."""
+class Outcome:
+    traces: Mapping[str, Trace]
+    rank: int | None = None
+    """The largest in the result; full weights have none."""
+    approximations: tuple[str, ...] = ()
+    """Sentences about errors that can't be measured."""
 
-    weights: tuple[float, ...]
-    """Scaled to sum to one."""
-    rank: int | None
-    """The largest in the result; None for full weights."""
-    angles: tuple[tuple[float, ...], ...]
-    """Between each pair of inputs, over the whole update."""
-    tensor_angles: dict[str, float]
-    """The min, median and max over tensors of the widest angle between two inputs."""
-    truncation_error: float
-    """Frobenius norm of what `rank` cut off, relative to the exact result."""
-    warnings: tuple[str, ...]
+    def measures(self) -> dict[str, Any]:
+        """By their names in `merge.json`."""
+        traces = self.traces.values()
+        widest = [float(_angles(trace.gram).max()) for trace in traces if trace.gram.any()] or [0.0]
+        cut, drift = sum(trace.cut for trace in traces), sum(trace.drift for trace in traces)
+        size = sum(trace.size for trace in traces) or drift or 1.0  # beside a zero result, any drift is all error
+        return {
+            "rank": self.rank,
+            "angles": _angles(self._gram()).tolist(),
+            "tensor_angles": {"min": min(widest), "median": statistics.median(widest), "max": max(widest)},
+            "exact": not (cut or drift or self.approximations),
+            "truncation_error": (cut / size) ** 0.5,
+            "factors_error": (drift / size) ** 0.5,
+        }
 
+    def warnings(self, method: Method) -> list[str]:
+        growth = self._growth() if method.strategy.name == "slerp" else []
+        return [*self.approximations, *growth, *self._shrinkage(method.weights)]
 
-def summarise(traces: Mapping[str, Trace], weights: Tensor, rank: int | None) -> MergeReport:
-    """Sums the tensors' traces into one report."""
-    whole = torch.stack([trace.gram for trace in traces.values()]).sum(dim=0)
-    widest = [float(_angles(trace.gram).max()) for trace in traces.values() if trace.gram.any()] or [0.0]
-    exact = sum(norm(trace.gram, trace.coefficients) ** 2 for trace in traces.values())
-    cut = sum(trace.cut for trace in traces.values())
-    return MergeReport(
-        weights=tuple(weights.tolist()),
-        rank=rank,
-        angles=tuple(tuple(row) for row in _angles(whole).tolist()),
-        tensor_angles={"min": min(widest), "median": statistics.median(widest), "max": max(widest)},
-        truncation_error=min(cut / exact, 1.0) ** 0.5 if exact else 0.0,
-        warnings=_growth_warnings(traces),
-    )
+    def _gram(self) -> Tensor:
+        return torch.stack([trace.gram for trace in self.traces.values()]).sum(dim=0)
+
+    def _growth(self) -> list[str]:
+        growth = {
+            name: (trace.size / largest) ** 0.5
+            for name, trace in self.traces.items()
+            if (largest := float(trace.gram.diagonal().max())) > 0
+        }
+        grown = [name for name in growth if growth[name] > _GROWN]
+        if not grown:
+            return []
+        worst = max(grown, key=growth.__getitem__)
+        return [
+            f"The merged update outgrew every input in {len(grown)} of {len(self.traces)} tensors (most in {worst}, "
+            f"{growth[worst]:.2f} times), because the inputs point in opposing directions with unequal norms. "
+            "Check the merged model's score, or use merge=linear."
+        ]
+
+    def _shrinkage(self, weights: Tensor) -> list[str]:
+        usual = float(weights @ self._gram().diagonal().clamp(min=0).sqrt())
+        length = sum(trace.size for trace in self.traces.values()) ** 0.5
+        if length >= _SHRUNK * usual:
+            return []
+        return [
+            f"The merged update is {length / usual:.0%} as long as the inputs are on average, because they agree so "
+            "little, so the result is nearly the untuned model. Try another strategy, or inputs of one training."
+        ]
 
 
 def _angles(gram: Tensor) -> Tensor:
-    """Pairwise, in degrees. A zero update is orthogonal to every other."""
-    lengths = gram.diagonal().clamp(min=0).sqrt()
-    scale = lengths.outer(lengths)
-    cosines = torch.where(scale > 0, gram / scale, 0.0).clamp(-1, 1)
-    return cosines.acos().rad2deg().fill_diagonal_(0)
-
-
-def _growth_warnings(traces: Mapping[str, Trace]) -> tuple[str, ...]:
-    growth = {
-        name: norm(trace.gram, trace.coefficients) / largest**0.5
-        for name, trace in traces.items()
-        if (largest := float(trace.gram.diagonal().max())) > 0
-    }
-    grown = [name for name in growth if growth[name] > GROWTH_TOLERANCE]
-    if not grown:
-        return ()
-    worst = max(grown, key=growth.__getitem__)
-    return (
-        f"The merged update outgrew every input in {len(grown)} of {len(traces)} tensors (most in {worst}, "
-        f"{growth[worst]:.2f} times), because the inputs point in opposing directions with unequal norms. "
-        "Check the merged model's score, or use merge=linear.",
-    )
+    return cosines(gram).acos().rad2deg()

@@ -1,14 +1,14 @@
 """Finishing a run: merge its top checkpoints, score what is on disk, and choose. It can be done twice."""
 
-import math
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
-from project import folders, terminal
+from project import folders
 from project.errors import UserError
 from project.merging.merge import merge
-from project.runs import cautions
+from project.merging.record import MergeRecord
+from project.merging.selection import Selection, select
+from project.runs import cautions, greedy
 from project.runs.config import CONFIG
 from project.runs.result import RESULT, Result
 from project.runs.run import Run, nan_as_null
@@ -26,10 +26,11 @@ def finish(run: Run) -> Result:
             "Lower optimizer.lr, or set trainer.precision=32-true."
         )
     models = {"best": top[0], "last": run.checkpoints.last}
-    rank, warnings = None, list[str]()
+    record = None
     if run.config.merge_strategy.name != "none":
         models["merged"] = run.folder / "merged"
-        rank, warnings = ranks.gather(_merge(run, top, models["merged"]) if ranks.is_first() else (None, []))[0]
+        record = merge_checkpoints(run, select([str(run.folder)], run.config.merge), models["merged"])
+    warnings = list(record.warnings if record else ())
 
     scores = {"base": run.kept_scores("base")}
     for name, folder in models.items():
@@ -41,8 +42,7 @@ def finish(run: Run) -> Result:
         run.keep_scores(name, scores[name])
 
     def merit(name: str) -> float:
-        value = scores[name]["val"].metrics[run.tuner.metric]
-        return -math.inf if math.isnan(value) else value if run.tuner.higher_is_better else -value
+        return greedy.merit(scores[name]["val"].metrics[run.tuner.metric], higher_is_better=run.tuner.higher_is_better)
 
     chosen = "merged" if "merged" in models and merit("merged") >= merit("best") else "best"
     if merit("base") > merit(chosen):
@@ -59,8 +59,8 @@ def finish(run: Run) -> Result:
         chosen=chosen,
         mlflow_run_id=run.tracker.run_id,
         best=top[0].relative_to(run.folder).as_posix(),
-        merged_from=tuple(folder.relative_to(run.folder).as_posix() for folder in top if "merged" in models),
-        merged_rank=rank,
+        merged_from=record.inputs if record else (),
+        merged_rank=record.rank if record else None,
         scores=nan_as_null({name: {split: of.metrics for split, of in by.items()} for name, by in scores.items()}),
         audit=nan_as_null(audit.metrics),
         warnings=(*cautions.before_training(run), *audit.warnings, *cautions.cut_text(run), *warnings),
@@ -70,36 +70,32 @@ def finish(run: Run) -> Result:
     return result
 
 
-def _merge(run: Run, top: Sequence[Path], output: Path) -> tuple[int | None, list[str]]:
-    settings, warnings = run.config.merge, []
-    if len(top) < settings.top_k:
-        warnings.append(
-            f"merge.top_k is {settings.top_k}, but the run has only {len(top)} checkpoint(s), which were merged. "
-            "For more, train for more steps or lower trainer.val_check_interval."
-        )
-    with terminal.progress("Merging", None):
-        report = merge(
-            top,
-            output,
-            run.config.merge_strategy,
-            weights=settings.weights and settings.weights[: len(top)],
-            rank=settings.rank,
-            base=run.checkpoints.start if run.checkpoints.start.exists() else None,
-        )
-    return report.rank, [*warnings, *report.warnings]
+def merge_checkpoints(run: Run, selection: Selection, output: Path) -> MergeRecord:
+    """The first rank writes the merge, and every rank gets its record."""
+    strategy, settings = run.config.merge_strategy, run.config.merge
+    if settings.greedy:
+        selection = greedy.narrow(run, selection, output)
+    if ranks.is_first():
+        merge(selection, output, strategy, settings)
+    ranks.gather(None)
+    return MergeRecord.read(output)
+
+
+def final_metrics(scores: dict[str, dict[str, Scores]]) -> dict[str, float]:
+    """Scores by model and split, under their names in MLflow."""
+    return {
+        f"{name}/{split}/{metric}": value
+        for name, by_split in scores.items()
+        for split, of in by_split.items()
+        for metric, value in of.metrics.items()
+    }
 
 
 def _publish(run: Run, result: Result, chosen: Path, scores: dict[str, dict[str, Scores]], step: int) -> None:
     with folders.writing(run.folder / "model") as draft:
         shutil.copytree(chosen, draft, dirs_exist_ok=True)
     result.write(run.folder)
-    final = {
-        f"{name}/{split}/{metric}": value
-        for name, by_split in scores.items()
-        for split, of in by_split.items()
-        for metric, value in of.metrics.items()
-    }
-    run.tracker.metrics(final, step)
+    run.tracker.metrics(final_metrics(scores), step)
     run.tracker.tags({"chosen": result.chosen})
     for name in (CONFIG, RESULT, "model"):
         run.tracker.artifact(run.folder / name)

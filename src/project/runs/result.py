@@ -8,6 +8,9 @@ from project.settings import Settings
 
 RESULT = "result.json"
 
+Figures = dict[str, dict[str, float | None]]
+"""One model's scores, by split and metric. A score that was not a number is null."""
+
 
 class Result(Settings):
     task: str
@@ -20,8 +23,8 @@ class Result(Settings):
     merged_from: tuple[str, ...]
     """Best first."""
     merged_rank: int | None
-    scores: dict[str, dict[str, dict[str, float | None]]]
-    """By model, split and metric. A score that was not a number is null."""
+    scores: dict[str, Figures]
+    """By model."""
     audit: dict[str, float | None]
     """What the task measured before training, such as its teacher's accuracy."""
     warnings: tuple[str, ...]

@@ -12,9 +12,10 @@ from rich.table import Table
 
 from project import terminal
 from project.data.splits import Splits
-from project.runs import schedule, tracking_uri
+from project.merging.record import RECORD, MergeRecord
+from project.runs import merge_summary, schedule, tracking_uri
 from project.runs.config import RunConfig
-from project.runs.result import Result
+from project.runs.result import Figures, Result
 
 
 def announce(config: RunConfig, splits: Splits[Any], folder: Path) -> None:
@@ -27,6 +28,7 @@ def announce(config: RunConfig, splits: Splits[Any], folder: Path) -> None:
     tuned = f"LoRA of rank {lora.r} on" if lora.r else "full weights of"
     size = f", images at {config.collator.image_size} px" if config.collator.image_size else ""
     strategy = config.merge_strategy.name
+    among = "a greedy choice among the" if config.merge.greedy else "the"
     facts = {
         "run": config.name,
         "model": f"{config.backbone.path}{size}",
@@ -34,7 +36,7 @@ def announce(config: RunConfig, splits: Splits[Any], folder: Path) -> None:
         "data": f"{shown(config.data.path)}: {sizes}",
         "steps": f"{schedule.count_steps(config, rows)} of {min(rows, config.data.batch_size)} rows, "
         f"lr {config.optimizer.lr:g}, {len(schedule.validation_steps(config, rows))} validations",
-        "merge": "none" if strategy == "none" else f"{strategy} of the top {config.merge.top_k}",
+        "merge": "none" if strategy == "none" else f"{strategy} of {among} top {config.merge.top_k}",
         "folder": shown(folder),
     }
     for name, value in facts.items():
@@ -57,11 +59,10 @@ def audit(metrics: Mapping[str, float], warnings: Sequence[str]) -> None:
 
 def conclude(config: RunConfig, result: Result, folder: Path) -> None:
     terminal.say()
-    terminal.say(_table(result))
-    if result.merged_from:
-        rank = f", at rank {result.merged_rank}" if result.merged_rank else ""
-        inputs = ", ".join(Path(name).name for name in result.merged_from)
-        terminal.say(f"merged: {config.merge_strategy.name} of {inputs}{rank}.")
+    if result.merged_from and (folder / "merged" / RECORD).is_file():
+        merge_summary.describe(MergeRecord.read(folder / "merged"))
+        terminal.say()
+    terminal.say(score_table(result.metric, result.scores, result.chosen))
     chosen = "the merge" if result.chosen == "merged" else f"the best checkpoint, {Path(result.best).name}"
     terminal.say(f"model/ is {chosen}, chosen on validation {result.metric} alone.")
     for warning in result.warnings:
@@ -127,13 +128,14 @@ def _python(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def _table(result: Result) -> Table:
-    columns = [("val", result.metric), *(("test", metric) for metric in result.scores["base"]["test"])]
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for split, metric in columns:
-        table.add_column(f"{split}\n{metric}", justify="right")
-    for name, scores in result.scores.items():
-        cells = (_figure(scores[split][metric]) for split, metric in columns)
-        chosen = name == result.chosen
-        table.add_row(name + " *" * chosen, *cells, style="bold green" if chosen else None)
+def score_table(metric: str, scores: Mapping[str, Figures], chosen: str | None = None) -> Table:
+    """A row for each model: the validation metric that ranks them, and every test metric."""
+    columns = [("val", metric), *(("test", name) for name in scores["base"]["test"])]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column(overflow="fold")
+    for split, name in columns:
+        table.add_column(f"{split}\n{name}", justify="right", no_wrap=True)
+    for model, figures in scores.items():
+        cells = (_figure(figures[split].get(name)) for split, name in columns)
+        table.add_row(model + " *" * (model == chosen), *cells, style="bold green" if model == chosen else None)
     return table

@@ -59,6 +59,19 @@ class Tracker:
             return tracker
 
     @classmethod
+    def start_under(
+        cls, parent: str | None, settings: TrackingSettings, name: str, tags: Mapping[str, str]
+    ) -> "Tracker":
+        """A new child of the run `parent`. MLflow's UI hides a child whose parent is gone, so that one stands alone."""
+        with _refusals(settings) as uri:
+            client, experiment = _connect(uri, settings.experiment)
+            if parent and _find(client, parent, experiment):
+                tags = {**tags, "mlflow.parentRunId": parent}
+            else:
+                terminal.warn(f"This MLflow experiment doesn't have the run, so {name} is logged as a run of its own.")
+            return cls(client, client.create_run(experiment, tags=dict(tags), run_name=name).info.run_id)
+
+    @classmethod
     def attach(cls, settings: TrackingSettings, run_id: str) -> "Tracker":
         with _refusals(settings) as uri:
             return cls(MlflowClient(uri), run_id)

@@ -1,0 +1,1 @@
+# Another spelling of merge_strategy=karcher. The merge.* keys are in merging.yaml.

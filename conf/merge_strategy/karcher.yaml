@@ -1,0 +1,1 @@
+name: karcher # the spherical mean, which ignores the order of the inputs

@@ -1,0 +1,1 @@
+name: model_stock # the mean, shrunk towards the base by how little the inputs agree

@@ -1,0 +1,47 @@
+"""`merge.json`: how the weights beside it were merged. Nothing here imports torch."""
+
+from pathlib import Path
+from typing import Self
+
+from project import folders
+from project.merging.settings import Space
+from project.settings import Settings
+
+RECORD = "merge.json"
+
+
+class Trial(Settings):
+    """One step of a greedy selection."""
+
+    input: str
+    score: float | None
+    """On validation, of the merge with this input added. A score that was not a number is null."""
+    joined: bool
+
+
+class MergeRecord(Settings):
+    """`docs/merging.md` says what each field means. Angles are in degrees, and errors are relative."""
+
+    strategy: str
+    strategy_settings: dict[str, int | float]
+    space: Space
+    inputs: tuple[str, ...]
+    weights: tuple[float, ...]
+    base: str | None
+    picked: str | None
+    greedy: tuple[Trial, ...] | None
+    rank: int | None
+    angles: tuple[tuple[float, ...], ...]
+    tensor_angles: dict[str, float]
+    exact: bool
+    truncation_error: float
+    factors_error: float
+    warnings: tuple[str, ...]
+    files: tuple[str, ...]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.parse(folders.read_json(folder / RECORD))
+
+    def write(self, folder: Path) -> None:
+        folders.write_json(folder / RECORD, self.model_dump(mode="json"))

@@ -1,0 +1,147 @@
+"""From the names that a user gave to the folders that are merged. Nothing here imports torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from project import folders
+from project.errors import UserError
+from project.merging import hub, trainer_output
+from project.merging.record import Trial
+from project.merging.settings import MergeSettings, StrategySettings
+from project.merging.trainer_output import Ranking
+
+_FULL_WEIGHTS = (folders.TRAINED_WEIGHTS, folders.MODEL_WEIGHTS, folders.MODEL_INDEX)
+
+
+@dataclass(frozen=True)
+class Selection:
+    folders: tuple[Path, ...]
+    """Best first. All are adapters, or all hold full weights."""
+    weights: tuple[float, ...]
+    base: Path | None = None
+    """For full weights: the same tensors before tuning."""
+    training: Path | None = None
+    """The run or Trainer output whose top checkpoints these are."""
+    picked: str | None = None
+    hub_names: Mapping[Path, str] = field(default_factory=dict)
+    greedy: tuple[Trial, ...] | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def full(self) -> bool:
+        return not _is_adapter(self.folders[0])
+
+    def only(self, places: Sequence[int]) -> Self:
+        return replace(
+            self, folders=tuple(self.folders[i] for i in places), weights=tuple(self.weights[i] for i in places)
+        )
+
+    def check(self, strategy: StrategySettings, settings: MergeSettings) -> None:
+        """Refuses settings that these inputs can't take."""
+        if strategy.name == "none":
+            raise UserError("The strategy none merges nothing. Choose another, such as merge=slerp.")
+        if self.full:
+            settings.check_for_full_weights()
+        if self.full and not self.base and strategy.name in ("ties", "dare", "model_stock"):
+            raise UserError(
+                f"{strategy.name} works on differences from the untuned weights, and {self.folders[0]} doesn't say "
+                "where those are. Set base to their folder or Hub name."
+            )
+
+
+def select(names: Sequence[str], settings: MergeSettings, base: str | None = None) -> Selection:
+    """A training's folder alone stands for its top k. Among other inputs, it stands for one model."""
+    if not names:
+        raise UserError("There is nothing to merge. Name at least one folder in inputs.")
+    hub_names: dict[Path, str] = {}
+    given = [_locate(name, hub_names) for name in names]
+    # A Hub name is one model, whatever checkpoints of its repository the cache happens to hold.
+    if len(given) == 1 and not hub_names and (ranking := _ranking(given[0])):
+        selection = _top(given[0], ranking, settings)
+    else:
+        selection = _listed(given, settings)
+    _check_kinds(selection.folders)
+    if base is not None and not selection.full:
+        raise UserError("base is for full weights, and adapters are merged without one. Remove it.")
+    start = _run_base(selection.folders[0]) if base is None else _locate(base, hub_names)
+    if start and not _has_full_weights(start):
+        raise UserError(f"base={base} has no {folders.MODEL_WEIGHTS}. Name the model as it was before tuning.")
+    return replace(selection, base=start, hub_names=hub_names)
+
+
+def _locate(name: str, hub_names: dict[Path, str]) -> Path:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (never raises)
+    if name and path.is_dir():
+        return path
+    on_hub = hub.NAME.fullmatch(name)
+    if not on_hub or Path(name.partition("/")[0]).exists():  # a slip in a local path is not worth a request
+        hint = " Several inputs go in brackets: 'inputs=[A,B]'." if "," in name else ""
+        raise UserError(f'"{name}" is not a folder. Name a folder, or a Hub repository as owner/name.{hint}')
+    folder, hub_names[folder] = hub.download(on_hub)
+    return folder
+
+
+def _ranking(folder: Path) -> Ranking | None:
+    if folders.is_run(folder):
+        if best := folders.top_checkpoints(folder):
+            return Ranking(tuple(best), "best on validation first")
+        raise UserError(f"The run in {folder} has no checkpoint with a validation score yet. Let it train further.")
+    checkpoints = trainer_output.find_checkpoints(folder)
+    return trainer_output.rank(checkpoints) if checkpoints else None
+
+
+def _top(training: Path, ranking: Ranking, settings: MergeSettings) -> Selection:
+    top, warnings = ranking.folders[: settings.top_k], list(ranking.warnings)
+    if len(top) < settings.top_k:
+        warnings.append(
+            f"merge.top_k is {settings.top_k}, but the training has only {len(top)} checkpoint(s) to merge. For more, "
+            "have it validate and keep more of them."
+        )
+    picked = f"{len(top)} of {len(ranking.folders)} checkpoint(s), {ranking.order}"
+    return Selection(top, settings.weights_of_top(len(top)), training=training, picked=picked, warnings=tuple(warnings))
+
+
+def _listed(given: Sequence[Path], settings: MergeSettings) -> Selection:
+    weights = (1.0,) * len(given) if settings.weights is None else settings.weights
+    if len(weights) != len(given):
+        raise UserError(f"merge.weights has {len(weights)} values for {len(given)} inputs. Give one for each input.")
+    models, warnings = [], list[str]()
+    for folder in given:
+        if folders.is_run(folder):
+            models.append(folders.find_model(folder))
+        elif not (_is_adapter(folder) or _has_full_weights(folder)) and (ranking := _ranking(folder)):
+            models.append(ranking.folders[0])
+            warnings += ranking.warnings
+        else:
+            models.append(folder)
+    return Selection(tuple(models), weights, warnings=tuple(warnings))
+
+
+def _check_kinds(inputs: Sequence[Path]) -> None:
+    adapters = [folder for folder in inputs if _is_adapter(folder)]
+    others = [folder for folder in inputs if folder not in adapters]
+    for folder in others:
+        if not _has_full_weights(folder):
+            raise UserError(
+                f"{folder} has no {folders.ADAPTER_CONFIG}, no {folders.MODEL_WEIGHTS} and no checkpoints. Name an "
+                "adapter, a model saved as safetensors, or a training's folder."
+            )
+    if adapters and others:
+        raise UserError(f"{adapters[0]} is an adapter, but {others[0]} holds full weights. Merge inputs of one kind.")
+
+
+def _run_base(folder: Path) -> Path | None:
+    """A run that tunes full weights keeps their untuned values beside its checkpoints."""
+    run = folders.run_around(folder) if (folder / folders.TRAINED_WEIGHTS).is_file() else None
+    return run / "base" if run and _has_full_weights(run / "base") else None
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / folders.ADAPTER_CONFIG).is_file()
+
+
+def _has_full_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _FULL_WEIGHTS)

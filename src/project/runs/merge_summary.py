@@ -1,0 +1,48 @@
+"""The terminal's account of one merge."""
+
+from pathlib import PurePosixPath
+
+from rich import box
+from rich.table import Table
+
+from project import terminal
+from project.merging.record import MergeRecord
+
+_NEARLY_FLAT = 10
+"""Degrees. The arc between two updates this close rises 0.4% above their chord."""
+
+
+def describe(record: MergeRecord) -> None:
+    """Says what was merged and how, the angles between the inputs, and each measured error."""
+    how = record.strategy + " on the factors" * (record.space == "factors")
+    rank = f", at rank {record.rank}" if record.rank else ""
+    terminal.say(f"merged: {how} of {len(record.inputs)} input(s){rank}.")
+    if record.picked:
+        terminal.say(f"Picked {record.picked}.")
+    for trial in record.greedy or ():
+        score, fate = "nan" if trial.score is None else f"{trial.score:.3f}", "joins" if trial.joined else "stays out"
+        terminal.say(f"Greedy: with {PurePosixPath(trial.input).name}, validation is {score}, so it {fate}.")
+    terminal.say(_angles(record))
+    if len(record.inputs) > 1:
+        angles = record.tensor_angles
+        is_flat = record.strategy in ("slerp", "karcher") and angles["max"] < _NEARLY_FLAT
+        terminal.say(
+            f"Tensor by tensor, the widest angle is {angles['min']:.1f}° to {angles['max']:.1f}°, with a median of "
+            f"{angles['median']:.1f}°." + f" This close, {record.strategy} is nearly the plain average." * is_flat
+        )
+    if record.space == "factors":
+        terminal.say(f"Merging the factors puts the result {record.factors_error:.2%} away from the exact one.")
+    if record.truncation_error:
+        terminal.say(f"The cut to rank {record.rank} has an error of {record.truncation_error:.2%}.")
+
+
+def _angles(record: MergeRecord) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column("input", overflow="fold")
+    table.add_column("weight", justify="right")
+    for number in range(1, len(record.inputs)):
+        table.add_column("angle " * (number == 1) + f"to {number}", justify="right")
+    for place, (name, weight, angles) in enumerate(zip(record.inputs, record.weights, record.angles, strict=True)):
+        shown = PurePosixPath(name).name if record.picked else name
+        table.add_row(str(place + 1), shown, f"{weight:.2f}", *(f"{angle:.1f}°" for angle in angles[:place]))
+    return table

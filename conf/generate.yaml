@@ -1,9 +1,7 @@
 defaults:
-  - command
+  - using
   - _self_
-  - backbone: smolvlm
 
-model: null # a run, a checkpoint or a merged adapter; null is the untuned backbone
 input: ??? # questions, in any format that task=opsd trains on
 output: ??? # a .jsonl file: the input's columns, completion, and prediction (the answer picked from it)
 image_root: null # where image paths start; null is beside the input

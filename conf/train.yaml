@@ -1,5 +1,6 @@
 defaults:
   - command
+  - base_model
   - merging
   - _self_
   - task: embedding
@@ -15,6 +16,12 @@ defaults:
 
 seed: 0 # for LoRA's start, the order of rows, dropout and rollouts
 resume: null # a run's folder; or auto, which in a fixed folder starts, carries on, or skips what is finished
+
+backbone:
+  gradient_checkpointing: false # recompute activations, to save memory
+  balance_loss: 0.0 # for a mixture of experts, the weight of the loss that evens out their load
+  feature_cache_gb: 16 # disk for a frozen vision tower's features; 0 encodes images at each use
+  feature_cache_dir: null # keep them here for later runs; null keeps them for this run only
 
 tracking:
   uri: null # null is MLFLOW_TRACKING_URI, else sqlite:///outputs/mlflow.db

@@ -6,17 +6,17 @@ from pathlib import Path
 import hydra
 import numpy as np
 import torch
-import yaml
 from mlflow import MlflowClient
 from omegaconf import OmegaConf
 from PIL import Image
 
 from project.cli.command import CONF
+from project.data.collator_settings import CollatorSettings
 from project.data.images import Picture
 from project.data.privileged.settings import PrivilegedProfile
 from project.data.rows import Item
-from project.data.settings import CollatorSettings
-from project.models.backbone import Backbone
+from project.models import registry
+from project.models.loading import backbone_class
 from project.models.settings import LoraSettings, Profile
 from project.models.source import Source
 
@@ -47,13 +47,13 @@ def write_jsonl(file, rows):
     return file
 
 
-def write_pairs(folder, count=40):
+def write_pairs(folder, count=40, *, images=True):
     """A file of pairs that mixes text, images and hard negatives."""
     folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for index in range(count):
         noise(index, (56, 28 * (1 + index % 3))).save(folder / f"{index}.png")
-        query = {"query_image": f"{index}.png"} if index % 4 else {"query_text": f"question {index}"}
+        query = {"query_image": f"{index}.png"} if images and index % 4 else {"query_text": f"question {index}"}
         rows.append({**query, "positive_text": f"answer {index}", "negative_text": [f"wrong {index}"][: index % 2]})
     return write_jsonl(folder / "pairs.jsonl", rows)
 
@@ -86,19 +86,20 @@ def mlflow_runs(database="outputs/mlflow.db"):
     return client, client.search_runs([client.get_experiment_by_name("vlmtune").experiment_id])
 
 
-def preset(group, name):
-    return yaml.safe_load((CONF / group / f"{name}.yaml").read_text(encoding="utf-8"))
+def load_backbone(family, folder, dtype=torch.float32, *, profile=None, quantization=None, **collator):
+    settings = CollatorSettings(**registry.inherited({"family": family}, registry.files("collator")) | collator)
+    profile = Profile.parse(registry.merged(registry.fields_of(family), profile or {}))
+    return backbone_class(profile)(Source(str(folder)), profile, settings, dtype, quantization).eval()
 
 
-def load_backbone(family, folder, dtype=torch.float32, **collator):
-    settings = CollatorSettings(**preset("collator", family) | collator)
-    return Backbone(Source(str(folder)), Profile(**preset("model_profile", family)), settings, dtype).eval()
-
-
-def add_lora(backbone, *, gradient_checkpointing=False, **lora):
+def add_lora(backbone, *, gradient_checkpointing=False, balance_loss=0, **lora):
     """With B not zero, so that A gets a gradient and the adapter changes the output."""
     torch.manual_seed(0)
-    backbone.tune(LoraSettings(**{"r": 4, "alpha": 8} | lora), gradient_checkpointing=gradient_checkpointing)
+    backbone.tune(
+        LoraSettings(**{"r": 4, "alpha": 8} | lora),
+        gradient_checkpointing=gradient_checkpointing,
+        balance_loss=balance_loss,
+    )
     for name, weight in backbone.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)

@@ -9,7 +9,8 @@ import pytest
 from project.cli.command import CONF
 from project.runs import dispatch, schedule
 
-OPTIONS = sorted(f"{file.parent.name}={file.stem}" for file in CONF.glob("*/*.yaml"))
+OPTIONS = sorted(f"{file.parent.name}={file.stem}" for file in CONF.glob("*/*.yaml") if file.stem != "auto")
+OPTIONS = [option for option in OPTIONS if not option.startswith(("collator", "model_profile"))]  # presets pick these
 
 
 @pytest.fixture
@@ -107,7 +108,16 @@ def test_text_stays_text_in_the_config_and_in_its_stored_form(composed, tmp_path
         ("data.batch_size=1", "No query would ever meet a negative"),
         ("task.temperature=0", "task.temperature=0"),
         ("task.pooling=max", "'last', 'mean' or 'cls'"),
-        ("lora.parts=[head]", "'language_model', 'vision_tower' or 'projector'"),
+        ("lora.parts=[head]", "'vision_mlp' or 'projector'"),
+        ("backbone=auto", "needs backbone.path"),
+        ("backbone=clip task.pooling=last", "pools for itself"),
+        ("backbone=minilm task=opsd", "only embeds"),
+        ("backbone.balance_loss=0.1", "mixture of experts"),
+        ("backbone.quantization=nf4 lora=none", "four-bit"),
+        ("collator.template=plain", "text with one {item}"),
+        ("model_profile.family=qwen2vl", "Is it qwen2_vl?"),
+        ("model_profile.hooks=[absent]", "nothing has registered"),
+        ("model=./absent", "not a folder"),
         ("lora=none lora.r=4", "lora.r and lora.alpha go together"),
         ("lora=none merge.rank=4", "merge.rank"),
         ("merge=slerp merge_strategy=linear", "Give one of them"),

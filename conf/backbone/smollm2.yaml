@@ -5,4 +5,3 @@ defaults:
 
 backbone:
   path: HuggingFaceTB/SmolLM2-135M-Instruct # a Hub name or a folder
-  gradient_checkpointing: false # recompute activations, to save memory

@@ -1,1 +1,1 @@
-max_length: 2048 # tokens an item, template included
+max_length: 2048

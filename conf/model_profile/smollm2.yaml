@@ -1,2 +1,3 @@
-model_types: [llama] # the checkpoints that this profile is for
-language_model: model # its path in the module tree
+model_types: [llama]
+language_model: model
+language_layers: model.layers

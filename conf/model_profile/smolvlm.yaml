@@ -1,4 +1,7 @@
-model_types: [idefics3] # the checkpoints that this profile is for
-language_model: model.text_model # each part's path in the module tree
+model_types: [idefics3, smolvlm]
+language_model: model.text_model
+language_layers: model.text_model.layers
 vision_tower: model.vision_model
+vision_layers: model.vision_model.encoder.layers
+vision_mlp: [mlp.fc1, mlp.fc2]
 projector: [model.connector]

@@ -9,7 +9,7 @@ from project.runs.composition import model_command_config
 
 
 def main(composed: DictConfig) -> None:
-    config = model_command_config(composed, GenerateConfig)
+    config = model_command_config(composed, GenerateConfig, "opsd")
     terminal.say(f"Wrote {answer_file(config)} answers to {config.output}.")
 
 

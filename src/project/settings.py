@@ -3,11 +3,16 @@
 Each layer declares its settings in a `settings` module that imports no torch, so that a config is checked at once.
 """
 
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from project.errors import UserError
+
+_PACKAGE = Path(__file__).parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+"""A wheel has the configs inside the package, and a checkout has them at its top."""
 
 
 class Settings(BaseModel):

@@ -4,10 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from project import profiles
 from project.errors import UserError
-from project.models.settings import LoraSettings, Profile
+from project.models.settings import LoraSettings
 from project.models.source import find_source
-from tests.helpers import VISION_FAMILIES, add_lora, load_backbone, preset
+from tests.helpers import VISION_FAMILIES, add_lora, load_backbone
 
 MARKS = {
     "qwen2_vl": {"language_model": ".language_model.", "vision_tower": ".visual.blocks.", "projector": ".merger."},
@@ -67,4 +68,4 @@ def test_a_checkpoint_that_lacks_weights_is_refused(checkpoint, tmp_path):
 
 def test_a_checkpoint_of_another_family_is_refused(checkpoint):
     with pytest.raises(UserError, match="is a qwen2_vl model.*Set backbone="):
-        find_source(str(checkpoint("qwen2_vl")), Profile(**preset("model_profile", "smolvlm")))
+        find_source(str(checkpoint("qwen2_vl")), profiles.lookup("smolvlm"))

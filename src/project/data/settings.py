@@ -1,7 +1,7 @@
-"""The `data` and `collator` config groups."""
+"""The `data` config group."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
@@ -20,13 +20,3 @@ class DataSettings(Settings):
     batch_size: PositiveInt = 32
     chunk_size: PositiveInt | None = None
     workers: NonNegativeInt | None = None
-
-
-class CollatorSettings(Settings):
-    """How a family's processor is sized. `conf/collator/` says what each key does."""
-
-    max_length: PositiveInt
-    image_size: PositiveInt | None = None
-    token_side: tuple[str, ...] = ()
-    processor: dict[str, bool | int] = {}  # noqa: RUF012 (pydantic copies defaults)
-    sizing: dict[str, Literal["side", "area", "tokens"]] = {}  # noqa: RUF012

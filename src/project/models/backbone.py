@@ -1,7 +1,9 @@
 """A base model with its collator and trained weights: prepared items in, hidden states out."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,59 +12,114 @@ import transformers
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from project.data.collator import Collator, Prepared
+from project.data.collator import Collator
+from project.data.collator_settings import CollatorSettings
 from project.data.feature_store import FeatureStore
 from project.data.images import Picture
-from project.data.rows import Item, digest_of
-from project.data.settings import CollatorSettings
-from project.models import pretrained, vision, weights
-from project.models.settings import LoraSettings, Profile
+from project.data.prepared import Prepared, stack
+from project.data.rows import digest_of
+from project.errors import UserError
+from project.models import pretrained, sizing, targets, vision, weights
+from project.models.anatomy import SEEING, Anatomy
+from project.models.routing import Routing
+from project.models.settings import LoraSettings, Profile, Quantization
 from project.models.source import Source
 
 _SAMPLE = 4096
-_SEEING = ("vision_tower", "projector")
+CPU = torch.device("cpu")
 
 
 class Backbone(nn.Module):
-    """`dtype` is that of the frozen weights and of the arithmetic; trained weights are always float32."""
+    """`dtype` is that of the frozen weights and of the arithmetic; trained weights are always float32.
 
-    def __init__(self, source: Source, profile: Profile, collator: CollatorSettings, dtype: torch.dtype) -> None:
+    On the meta device, it has the module tree and the collator, and no weights.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        profile: Profile,
+        collator: CollatorSettings,
+        dtype: torch.dtype,
+        quantization: Quantization = None,
+        device: torch.device = CPU,
+    ) -> None:
         super().__init__()
-        self.source, self.profile, self.dtype, self._sizing = source, profile, dtype, collator
-        self.model: Any = pretrained.load_model(source, profile, dtype)
-        self.signature = vision.weights_digest(weight.flatten()[:_SAMPLE] for weight in self.model.parameters())
+        self.source, self.profile, self.dtype, self.quantization = source, profile, dtype, quantization
+        self.model: Any
+        self.model, self.collator = self._load(collator, device)
+        self.anatomy = Anatomy(self.model, profile, source.path)
+        is_watched = profile.moe and profile.moe.router_output
+        self.routing = Routing(self.model, profile.moe, self.anatomy) if profile.moe and is_watched else None
+        starts = (weight.data.flatten()[:_SAMPLE] for weight in self.model.parameters() if not weight.is_meta)
+        self.signature = vision.weights_digest(starts)
         """Tells one checkpoint from another, by the start of each of its tensors."""
-        processor = pretrained.load_processor(source, profile, collator, self.model.config)
-        self.collator = Collator(processor, collator.max_length)
         self.cut: set[str] = set()
         """The digests of the items that lost text to `max_length`."""
         self.adapter: PeftModel | None
         self._wear(None)
 
+    def _load(self, settings: CollatorSettings, device: torch.device) -> tuple[Any, Collator]:
+        model = pretrained.load_model(self.source, self.profile, self.dtype, self.quantization, device)
+        processor = pretrained.load_processor(self.source, self.profile, settings, model.config)
+        limits = [getattr(model.config.get_text_config(), "max_position_embeddings", None), settings.max_length]
+        if not self.profile.generates:  # some encoders have positions that they keep for themselves
+            limits.append(getattr(processor, "tokenizer", processor).model_max_length)
+        return model, self._collator(processor, settings.model_copy(update={"max_length": min(filter(None, limits))}))
+
+    def _collator(self, processor: Any, settings: CollatorSettings) -> Collator:
+        sees = bool(self.profile.vision_tower)
+        collator = Collator(processor, settings, sees=sees)
+        if sees and settings.prompt is None and not collator.agrees_with_processor():
+            raise UserError(
+                f"The processor of {self.source.path} gives an image other tokens within a prompt than alone, so our "
+                "prompts would differ from its own. State the prompt yourself with collator.template."
+            )
+        return collator
+
     @property
     def device(self) -> torch.device:
-        return self.model.device
+        return next(self.model.parameters()).device
 
     @property
     def width(self) -> int:
         return self.model.config.get_text_config().hidden_size
 
-    def forward(self, items: Sequence[Prepared]) -> tuple[Tensor, Tensor]:
-        """The last hidden states (items, tokens, width), padded on the right, and their mask. No logits are made."""
+    @property
+    def takes_features(self) -> bool:
+        """Whether the vision tower can be run apart from the rest."""
+        return "mm_encoder_outputs" in inspect.signature(self.model.base_model.forward).parameters
+
+    def forward(self, items: Sequence[Prepared], shares: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+        """The last hidden states (items, tokens, width), padded on the right, and their mask. No logits are made.
+
+        `shares` are what each item counts for in the summed loss, to which a balance loss is added.
+        """
         with self.autocast():
             inputs = self.inputs(items)
-            return self.model.base_model(**inputs, use_cache=False).last_hidden_state, inputs["attention_mask"]
+            run = partial(self.model.base_model, **inputs, use_cache=False)
+            mask = inputs["attention_mask"]
+            if not (self.routing and self.training and torch.is_grad_enabled()):
+                return run().last_hidden_state, mask
+            with self.routing.watching(self.model) as outputs:
+                hidden = run().last_hidden_state
+        return self.routing.account(hidden, outputs, mask, shares), mask
 
     def inputs(self, items: Sequence[Prepared], side: Literal["left", "right"] = "right") -> dict[str, Any]:
         self.cut.update(item.item.digest for item in items if item.was_cut)
-        inputs = vision.to_device(self.collator.pad(items, side), self.device)
-        if images := [image for item in items for image in item.images]:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not self.collator.store):
-                features: Any = vision.image_features(self.model, self.collator, images)
-            inputs["mm_encoder_outputs"] = {"image": BaseModelOutputWithPooling(pooler_output=features)}
-        return inputs
+        inputs = self.collator.pad(items, side)
+        images = [image for item in items for image in item.images]
+        if images and self.takes_features:
+            found = vision.image_features(
+                partial(vision.token_features, self.model), self.collator, images, self.device
+            )
+            return vision.to_device(inputs, self.device) | {
+                "mm_encoder_outputs": vision.as_model_input(found, self.width)
+            }
+        return vision.to_device(
+            inputs | (stack(list(map(self.collator.pixels, images))) if images else {}), self.device
+        )
 
     def autocast(self) -> torch.autocast:
         # With its cache, casts made under no_grad would be reused by a later pass, which would get no gradient.
@@ -80,32 +137,44 @@ class Backbone(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """Frozen vision parts stay in evaluation mode, so that their features are the same, reused or not."""
         super().train(mode)
-        if mode and not self._vision_is_trained():
-            for path, part in self.profile.paths().items():
-                if part in _SEEING:
-                    self.model.get_submodule(path).eval()
+        if mode and not self._vision_is_trained:
+            for path in (path for part in SEEING for path in self.anatomy.paths_of(part)):
+                self.model.get_submodule(path).eval()
         return self
 
-    def tune(self, lora: LoraSettings, *, gradient_checkpointing: bool = False) -> None:
-        self._wear(weights.make_trainable(self.model, self.profile, lora))
+    def tune(self, lora: LoraSettings, *, gradient_checkpointing: bool = False, balance_loss: float = 0) -> None:
+        self._wear(targets.make_trainable(self.model, self.anatomy, lora))
         if self.adapter:
-            self.adapter.active_peft_config.revision = self.source.revision
+            config = self.adapter.active_peft_config
+            config.base_model_name_or_path, config.revision = self.source.path, self.source.revision
         if gradient_checkpointing:
-            self.model.activation_checkpointing_enable()
-        if self._vision_is_trained():
-            self.collator.store = None
+            self._checkpoint_activations()
+        if self.routing:
+            self.routing.weight = balance_loss
+
+    def _checkpoint_activations(self) -> None:
+        self.model.activation_checkpointing_enable()
+
+    @property
+    def can_reuse_features(self) -> bool:
+        return bool(self.profile.vision_tower) and self.takes_features and not self._vision_is_trained
 
     def reuse_features(self, folder: Path, max_bytes: int, writers: int = 1) -> None:
         """Keeps each image's features under `folder`, unless something that makes them is trained."""
-        if self.profile.vision_tower and max_bytes and not self._vision_is_trained():
-            software = [transformers.__version__, self.device.type, self.model.config.to_json_string()]
-            makers = [*software, self.collator.preprocessing, vision.weights_digest(self._vision_weights())]
+        if max_bytes and self.can_reuse_features:
+            config = self.model.config.to_json_string() if hasattr(self.model, "config") else ""
+            outside = (w for name, w in self.model.named_parameters() if set(self.anatomy.parts_of(name)) <= SEEING)
+            software = [transformers.__version__, self.device.type, str(self.dtype), self.profile.hooks, config]
+            makers = [*software, self.collator.preprocessing, vision.weights_digest(outside)]
             self.collator.store = FeatureStore(folder / digest_of(makers), max_bytes, writers)
 
     def pixels_seen(self, picture: Picture) -> int:
         """The area at which the model looks at a picture."""
-        tokens = self.collator.prepare(Item.of(picture)).ids.count(self.model.config.image_token_id)
-        return tokens * pretrained.token_side(self._sizing, self.model.config) ** 2
+        image, settings = self.collator.process(picture), self.collator.settings
+        if not settings.token_side:
+            return self.collator.pixels(image)["pixel_values"].size // 3
+        tokens = int((image.layout["input_ids"] == self.model.config.image_token_id).sum())
+        return tokens * sizing.token_side(settings, self.model.config) ** 2
 
     def save(self, folder: Path) -> None:
         weights.save(self.model, self.adapter, folder)
@@ -125,15 +194,20 @@ class Backbone(nn.Module):
         self._wear(weights.load(self.model, folder))
         self.eval()
 
+    def fold(self) -> None:
+        """Adds the adapter into the base weights, for good."""
+        assert not self.quantization, "four bits would round the update away"
+        if self.adapter:
+            self.model = self.adapter.merge_and_unload()
+            self._wear(None)
+
     def _wear(self, adapter: PeftModel | None) -> None:
         # peft changes `model` in place. Its wrapper is kept out of the module tree, where every name would be doubled.
         object.__setattr__(self, "adapter", adapter)
         for module in self.model.modules():
             if isinstance(module, LoraLayer):  # autocast would only undo peft's cast to float32
                 module.cast_input_dtype_enabled = False
-
-    def _vision_weights(self) -> list[nn.Parameter]:
-        return [weight for name, weight in self.model.named_parameters() if self.profile.part_of(name) in _SEEING]
-
-    def _vision_is_trained(self) -> bool:
-        return any(weight.requires_grad for weight in self._vision_weights())
+        tuned = [name for name, w in self.model.named_parameters() if w.requires_grad or weights.is_adapters(name)]
+        self._vision_is_trained = any(SEEING & set(self.anatomy.parts_of(name)) for name in tuned)
+        if self._vision_is_trained:
+            self.collator.store = None

@@ -1,7 +1,6 @@
-"""A model folder to an object that is ready to use."""
+"""A model's description to an object that is ready to use."""
 
 import os
-from pathlib import Path
 from typing import get_args
 
 import torch
@@ -10,37 +9,37 @@ from project import folders
 from project.errors import UserError
 from project.models import hardware
 from project.models.backbone import Backbone
+from project.models.choice import Choice
+from project.models.dual import DualEncoder, OpenClip
 from project.models.embedder import Embedder
 from project.models.generator import Generator
-from project.models.settings import DtypeName, Manifest
-from project.models.source import find_source
+from project.models.settings import DtypeName, Manifest, Profile
 
 Device = str | torch.device | None
 Dtype = str | torch.dtype | None
 
 
-def load(path: str | os.PathLike[str], device: Device, dtype: Dtype) -> Embedder | Generator:
+def backbone_class(profile: Profile) -> type[Backbone]:
+    classes: dict[str, type[Backbone]] = {"dual_encoder": DualEncoder, "open_clip": OpenClip}
+    return classes.get(profile.kind, Backbone)
+
+
+def load(path: str | os.PathLike[str], device: Device, dtype: Dtype, trust_remote_code: bool) -> Embedder | Generator:
     folder = folders.find_model(path)
-    manifest = Manifest.read(folder)
-    backbone = load_backbone(manifest, folder, device, dtype)
+    choice = Choice.of_folder(folder, trust_remote_code=trust_remote_code)
+    backbone, manifest = load_backbone(choice, device, dtype), choice.manifest
     if manifest.max_new_tokens:
         return Generator(backbone, manifest.max_new_tokens)
     assert manifest.readout is not None
     return Embedder(backbone, manifest.readout)
 
 
-def load_backbone(manifest: Manifest, folder: Path | None, device: Device, dtype: Dtype) -> Backbone:
-    """With no folder, the untuned model."""
-    if folder and manifest.revision is None and not Path(manifest.base_model).is_dir():
-        raise UserError(
-            f"{folder} was tuned from {manifest.base_model}, which is not there. "
-            f"Put it back, or set base_model in {folder / folders.MANIFEST} to where it is now."
-        )
-    target = torch.device(device) if device is not None else hardware.default_device()
-    source = find_source(manifest.base_model, manifest.model_profile, manifest.revision)
-    backbone = Backbone(source, manifest.model_profile, manifest.collator, _dtype(dtype, manifest, target))
-    if folder:
-        backbone.load(folder)
+def load_backbone(choice: Choice, device: Device, dtype: Dtype) -> Backbone:
+    manifest, target = choice.manifest, torch.device(device) if device is not None else hardware.default_device()
+    profile, dtype = manifest.model_profile, _dtype(dtype, manifest, target)
+    backbone = backbone_class(profile)(choice.source, profile, manifest.collator, dtype, manifest.quantization, target)
+    if choice.weights:
+        backbone.load(choice.weights)
     return backbone.to(target).eval()
 
 

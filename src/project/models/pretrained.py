@@ -1,89 +1,131 @@
 """Loading a base model and its processor with transformers."""
 
-import difflib
-import math
-from functools import reduce
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from project.data.settings import CollatorSettings
+from project.data.collator_settings import CollatorSettings
 from project.errors import UserError
-from project.models.settings import Profile
+from project.models import registry, sizing
+from project.models.profile import Kind, Profile
+from project.models.settings import Quantization
 from project.models.source import Source, download_error
 
+_AUTO_CLASSES = {"vlm": "AutoModelForImageTextToText", "causal_lm": "AutoModelForCausalLM"}
+_UNUSED = "pooler."  # an encoder's classification head, which masked-language checkpoints lack
 
-def load_model(source: Source, profile: Profile, dtype: torch.dtype) -> Any:
-    auto = AutoModelForImageTextToText if profile.vision_tower else AutoModelForCausalLM
-    model, report = _from_pretrained(auto, source, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True)
-    if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
-        raise UserError(
-            f"{source.path} lacks {len(absent)} of the weights that its config describes, such as {absent[0]}, "
-            "and they would be random. Set backbone.path to a whole checkpoint."
-        )
-    modules = [name for name, _ in model.named_modules()]
-    for path, part in profile.paths().items():
-        if path not in modules:
-            near = difflib.get_close_matches(path, modules, n=1, cutoff=0)[0]
-            raise UserError(f"model_profile.{part} is {path}, but {source.path} has no such module. Is it {near}?")
+
+def load_config(source: Source, hooks: tuple[str, ...] = ()) -> Any:
+    config = _from_pretrained(transformers.AutoConfig, source)
+    patch(config, hooks, "patch_config")
+    return config
+
+
+def empty_model(source: Source, kind: Kind, config: Any) -> Any:
+    """The module tree alone, with no weights read or downloaded."""
+    with torch.device("meta"):
+        try:
+            return _auto(kind).from_config(config, trust_remote_code=source.trust_remote_code)
+        except ValueError as error:
+            raise _refusal(source, error) from error
+
+
+def load_model(
+    source: Source, profile: Profile, dtype: torch.dtype, quantization: Quantization, device: torch.device
+) -> Any:
+    """On the CPU, unless it is quantised, which is done on `device`, or `device` is the meta device."""
+    config = load_config(source, profile.hooks)
+    if device.type == "meta":
+        model = empty_model(source, profile.kind, config)
+    else:
+        options = _quantized(profile, dtype, device) if quantization else {}
+        model = _with_weights(source, profile, config=config, dtype=dtype, **options)
+    for module in model.modules():
+        # Or one evaluation pass repacks the weights, and every later gradient is silently wrong.
+        if type(module).__name__ == "Linear4bit":
+            module.support_avx512bf16_for_cpu = False
+    patch(model, profile.hooks, "patch_model")
     return model.requires_grad_(False)
 
 
 def load_processor(source: Source, profile: Profile, collator: CollatorSettings, config: Any) -> Any:
     """The checkpoint's processor, sized as the collator's settings say."""
-    processor = _from_pretrained(AutoProcessor if profile.vision_tower else AutoTokenizer, source)
+    auto = transformers.AutoProcessor if profile.vision_tower else transformers.AutoTokenizer
+    processor = _from_pretrained(auto, source)
+    if profile.vision_tower and not hasattr(processor, "image_processor"):
+        raise UserError(f"{source.path} has no image processor. Save the whole processor there with save_pretrained.")
     processor.chat_template = processor.chat_template or getattr(processor, "tokenizer", processor).chat_template
-    if not processor.chat_template:
-        raise UserError(f"{source.path} has no chat template. Set backbone.path to an instruction-tuned checkpoint.")
-    settings = dict(collator.processor)
-    if collator.image_size and collator.sizing:
-        step = token_side(collator, config)
-        if collator.image_size < step:
-            raise UserError(
-                f"collator.image_size is {collator.image_size}, but one image token covers {step} pixels a side. "
-                f"Set it to {step} or more."
-            )
-        across = collator.image_size // step
-        sizes = {"side": across * step, "area": collator.image_size**2, "tokens": across**2}
-        settings |= {path: sizes[measure] for path, measure in collator.sizing.items()}
-    for path, value in settings.items():
-        _assign(processor, path, value)
+    if collator.prompt is None and not processor.chat_template:
+        raise UserError(
+            f"{source.path} has no chat template. Set collator.template=raw, or set backbone.path to an "
+            "instruction-tuned checkpoint."
+        )
+    sizing.resize(processor, config, collator)
     return processor
 
 
-def token_side(collator: CollatorSettings, config: Any) -> int:
-    """The side, in pixels, of the square that one image token covers."""
-    return math.prod(_follow(config, path) for path in collator.token_side)
+def _with_weights(source: Source, profile: Profile, **options: Any) -> Any:
+    auto = _auto(profile.kind)
+    model, report = _from_pretrained(auto, source, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+    absent = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    if needed := [name for name in absent if not name.startswith(_UNUSED)]:
+        raise UserError(
+            f"{source.path} lacks {len(needed)} of the weights that its config describes, such as {needed[0]}, "
+            "and they would be random. Set backbone.path to a whole checkpoint."
+        )
+    for name in absent:
+        model.get_parameter(name).data.zero_()  # so that two loads give the same model
+    return model
+
+
+def _quantized(profile: Profile, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    if not find_spec("bitsandbytes"):
+        raise UserError("backbone.quantization=nf4 needs bitsandbytes. Install it: pip install 'vlmtune[qlora]'.")
+    gates = [f".{name}" for name in (profile.moe.router, profile.moe.shared_gate) if name] if profile.moe else []
+    usual = (*filter(None, [profile.vision_tower]), *profile.projector, "lm_head")
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=[*(usual if profile.unquantized is None else profile.unquantized), *gates],
+    )
+    return {"quantization_config": settings, "device_map": {"": device}}
+
+
+def _auto(kind: Kind) -> Any:
+    return getattr(transformers, _AUTO_CLASSES.get(kind, "AutoModel"))
+
+
+def patch(target: Any, hooks: tuple[str, ...], stage: str) -> None:
+    for name in hooks:
+        if change := getattr(registry.hook(name), stage):
+            try:
+                change(target)
+            except Exception as error:  # the user's code may raise anything
+                raise UserError(f"The hook {name} raised {type(error).__name__}: {error}. Fix it.") from error
 
 
 def _from_pretrained(auto: Any, source: Source, **options: Any) -> Any:
     try:
-        return auto.from_pretrained(source.path, revision=source.revision, trust_remote_code=False, **options)
-    except (OSError, ValueError, SafetensorError) as error:
-        if source.revision:
-            raise download_error(source.path, error) from error
-        raise UserError(
-            f"{source.path} can't be loaded ({str(error).strip().splitlines()[0]}). "
-            "Save both the model and its processor there with save_pretrained."
-        ) from error
+        return auto.from_pretrained(
+            source.path, revision=source.revision, trust_remote_code=source.trust_remote_code, **options
+        )
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise _refusal(source, error) from error
 
 
-def _follow(root: Any, path: str) -> Any:
-    def step(holder: Any, name: str) -> Any:
-        if name.startswith("_") or not (name in holder if isinstance(holder, dict) else hasattr(holder, name)):
-            raise UserError(f"The collator names {path}, which {type(root).__name__} lacks. Choose its own collator=.")
-        return holder[name] if isinstance(holder, dict) else getattr(holder, name)
-
-    return reduce(step, path.split("."), root)
-
-
-def _assign(root: Any, path: str, value: int) -> None:
-    _follow(root, path)
-    parent, _, name = path.rpartition(".")
-    holder = _follow(root, parent) if parent else root
-    if isinstance(holder, dict):
-        holder[name] = value
-    else:
-        setattr(holder, name, value)
+def _refusal(source: Source, error: Exception) -> UserError:
+    if "trust_remote_code" in str(error) and not source.trust_remote_code:
+        return UserError(
+            f"{source.path} brings its own code, which would run on this machine. If you trust it, set "
+            "trust_remote_code=true. Or use a conversion that transformers loads itself, often named -hf."
+        )
+    if source.revision and isinstance(error, OSError):
+        return download_error(source.path, error)
+    return UserError(
+        f"{source.path} can't be loaded ({str(error).strip().splitlines()[0][:300]}). "
+        "It needs a model that transformers knows, and its processor, as save_pretrained writes them."
+    )

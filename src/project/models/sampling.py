@@ -53,7 +53,7 @@ def predicting_states(backbone: Backbone, prompts: Sequence[Prepared], completio
         replace(prompt, ids=prompt.ids + done.ids[:-1], token_types=prompt.token_types + (0,) * (len(done.ids) - 1))
         for prompt, done in zip(prompts, completions, strict=True)
     ]
-    hidden, mask = backbone(whole)
+    hidden, mask = backbone(whole, [len(done.ids) for done in completions])
     first = torch.tensor([len(prompt.ids) - 1 for prompt in prompts], device=hidden.device)
     return hidden[mask.bool() & (torch.arange(mask.shape[1], device=hidden.device) >= first[:, None])]
 

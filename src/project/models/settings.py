@@ -1,6 +1,7 @@
-"""The `backbone`, `model_profile` and `lora` config groups, and the manifest of a model folder."""
+"""The `backbone` and `lora` config groups, and the manifest of a model folder."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,17 +17,19 @@ from pydantic import (
 )
 
 from project import folders
-from project.data.settings import AbsolutePath, CollatorSettings
+from project.data.collator_settings import CollatorSettings
+from project.data.settings import AbsolutePath
 from project.errors import UserError
+from project.models.profile import Part, Pooling, Profile, Readout, listed
+from project.models.source import Source
 from project.settings import Settings, describe
 
-Part = Literal["language_model", "vision_tower", "projector"]
-Pooling = Literal["last", "mean", "cls"]
+__all__ = ["BackboneSettings", "DtypeName", "LoraSettings", "Manifest", "Pooling", "Profile", "Readout"]
+
 DtypeName = Literal["float32", "bfloat16", "float16"]
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+Quantization = Literal["nf4"] | None
+START = "start"
+"""In a run that was started from a tuned model, the folder of that model with its weights folded in."""
 
 
 def absolute_if_local(name: str) -> str:
@@ -37,30 +40,13 @@ def absolute_if_local(name: str) -> str:
 
 class BackboneSettings(Settings):
     path: Annotated[str, Field(min_length=1), AfterValidator(absolute_if_local)]
+    revision: str | None = None
+    trust_remote_code: bool = False
+    quantization: Quantization = None
     gradient_checkpointing: bool = False
+    balance_loss: NonNegativeFloat = 0
     feature_cache_gb: NonNegativeFloat = 16
     feature_cache_dir: AbsolutePath | None = None
-
-
-class Profile(Settings):
-    """Where a family's parts are, as paths in the module tree. One part may lie inside another."""
-
-    model_types: tuple[str, ...]
-    language_model: str
-    vision_tower: str | None = None
-    projector: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-
-    def paths(self) -> dict[str, Part]:
-        paths: dict[str, Part] = {self.language_model: "language_model"}
-        if self.vision_tower:
-            paths[self.vision_tower] = "vision_tower"
-        return paths | dict.fromkeys(self.projector, "projector")
-
-    def part_of(self, name: str) -> Part | None:
-        """The innermost part that holds a module or parameter."""
-        paths = self.paths()
-        holders = [path for path in paths if f"{name}.".startswith(f"{path}.")]
-        return paths[max(holders, key=len)] if holders else None
 
 
 class LoraSettings(Settings):
@@ -69,21 +55,17 @@ class LoraSettings(Settings):
     r: PositiveInt | None = None
     alpha: PositiveFloat | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
-    parts: Annotated[tuple[Part, ...], BeforeValidator(_listed), Field(min_length=1)] = ("language_model",)
+    parts: Annotated[tuple[Part, ...], BeforeValidator(listed), Field(min_length=1)] = ("language_model",)
+    full_parts: Annotated[tuple[Literal["projector", "router"], ...], BeforeValidator(listed)] = ()
+    last_layers: PositiveInt | None = None
 
     @model_validator(mode="after")
-    def _rank_goes_with_alpha(self) -> Self:
+    def _is_possible(self) -> Self:
         if (self.r is None) != (self.alpha is None):
             raise ValueError("lora.r and lora.alpha go together. Set both, or tune full weights with lora=none.")
+        if both := set(self.parts) & set(self.full_parts):
+            raise ValueError(f"lora.parts and lora.full_parts both name the {both.pop()}. Keep it in one of them.")
         return self
-
-
-class Readout(Settings):
-    """How an item becomes a vector."""
-
-    pooling: Pooling = "last"
-    query_instruction: str = ""
-    document_instruction: str = ""
 
 
 class Manifest(Settings):
@@ -91,9 +73,11 @@ class Manifest(Settings):
 
     task: Literal["embedding", "opsd"]
     base_model: str
+    """A Hub name or a folder. In an export, which holds all its weights, it is `.`."""
     revision: str | None
     """The Hub commit of the base model; a local folder has none."""
     dtype: DtypeName
+    quantization: Quantization = None
     model_profile: Profile
     collator: CollatorSettings
     readout: Readout | None = None
@@ -105,6 +89,44 @@ class Manifest(Settings):
         if (self.readout is None, self.max_new_tokens is None) != (self.task == "opsd", self.task == "embedding"):
             raise ValueError("An embedding model needs readout alone, and an opsd model max_new_tokens alone.")
         return self
+
+    @classmethod
+    def describing(
+        cls,
+        source: Source,
+        profile: Profile,
+        collator: CollatorSettings,
+        task: Mapping[str, Any],
+        dtype: str,
+        quantization: Quantization = None,
+    ) -> Self:
+        """`task` is the task's settings."""
+        usage = (
+            {"max_new_tokens": task["max_new_tokens"]}
+            if task["name"] == "opsd"
+            else {"readout": {key: task[key] for key in Readout.model_fields}}
+        )
+        base = {"base_model": source.path, "revision": source.revision, "dtype": dtype, "quantization": quantization}
+        return cls.parse({"task": task["name"], **base, "model_profile": profile, "collator": collator, **usage})
+
+    @property
+    def is_standalone(self) -> bool:
+        return self.base_model == "."
+
+    def base_of(self, folder: Path) -> str:
+        """Where the base model of the weights in `folder` is now. A run's `start/` moves with the run."""
+        if self.is_standalone:
+            return str(folder.resolve())
+        if self.revision:
+            return self.base_model
+        within = (run / START for run in folder.resolve().parents[:2] if (run / "config.yaml").is_file())
+        for candidate in (*(within if Path(self.base_model).name == START else ()), Path(self.base_model)):
+            if candidate.is_dir():
+                return str(candidate)
+        raise UserError(
+            f"{folder} was tuned from {self.base_model}, which is not there. "
+            f"Put it back, or set base_model in {folder / folders.MANIFEST} to where it is now."
+        )
 
     def write(self, folder: Path) -> None:
         folders.write_json(folder / folders.MANIFEST, self.model_dump(mode="json"))

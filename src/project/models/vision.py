@@ -2,39 +2,70 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from project.data.collator import Collator, PreparedImage, stack
+from project.data.collator import Collator
 from project.data.loader import chunked
+from project.data.prepared import PreparedImage, stack
 
 _CPU_CHUNK = 8
 """Images a pass. With more, the tower's activations outgrow the processor's cache, and each image takes longer."""
 
+Tower = Callable[[dict[str, Tensor], Sequence[PreparedImage]], Sequence[Tensor]]
+"""From the stacked inputs of some images to the features of each."""
 
-def image_features(model: Any, collator: Collator, images: Sequence[PreparedImage]) -> list[Tensor]:
-    """(tokens, width) for each image: from the collator's store if it is there, and otherwise encoded, once."""
+
+def image_features(
+    tower: Tower, collator: Collator, images: Sequence[PreparedImage], device: torch.device
+) -> list[Tensor]:
+    """Each image's features: from the collator's store if they are there, and otherwise encoded, once."""
     store = collator.store
     found: dict[str, Tensor] = {}
     alike = defaultdict(list)
-    for digest, image in {image.picture.digest: image for image in images}.items():
-        if store and (stored := store.features(digest)) is not None:
-            found[digest] = stored.to(model.device)
+    for key, image in {image.key: image for image in images}.items():
+        if store and (stored := store.features(key)) is not None:
+            found[key] = stored.to(device)
             continue
-        pixels = image.pixels or collator.process(image.picture).pixels or {}
+        pixels = collator.pixels(image)
         alike[tuple(array.shape[1:] for array in pixels.values())].append((image, pixels))
-    size = _CPU_CHUNK if model.device.type == "cpu" else len(images)
+    size = _CPU_CHUNK if device.type == "cpu" else len(images)
     for group in (chunk for images_alike in alike.values() for chunk in chunked(images_alike, size)):
-        inputs = stack([pixels | image.metadata for image, pixels in group])
-        output = model.base_model.get_image_features(**to_device(inputs, model.device), return_dict=True)
-        for (image, _), features in zip(group, output.pooler_output, strict=True):
-            found[image.picture.digest] = features
+        inputs = to_device(stack([pixels | image.metadata for image, pixels in group]), device)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not store):
+            encoded = tower(inputs, [image for image, _ in group])
+        for (image, _), features in zip(group, encoded, strict=True):
+            found[image.key] = features
             if store:
-                store.add(image.picture.digest, image.layout, features)
-    return [found[image.picture.digest] for image in images]
+                store.add(image.key, image.layout, features)
+    return [found[image.key] for image in images]
+
+
+def token_features(model: Any, inputs: dict[str, Tensor], images: Sequence[PreparedImage]) -> Sequence[Tensor]:
+    """A VLM's features, one row for each of an image's tokens, in a shape that tells `as_model_input` their form.
+
+    Features for deeper layers (Qwen3-VL's) follow along the row. A model that joins all images in one tensor, instead
+    of listing them, gets a middle axis.
+    """
+    output = model.base_model.get_image_features(**inputs, return_dict=True)
+    levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    rows = torch.cat([torch.cat([part.reshape(-1, part.shape[-1]) for part in level]) for level in levels], dim=-1)
+    counts = [int((image.layout["input_ids"] == model.config.image_token_id).sum()) for image in images]
+    return (rows[:, None] if isinstance(output.pooler_output, Tensor) else rows).split(counts)
+
+
+def as_model_input(features: Sequence[Tensor], width: int) -> dict[str, Any]:
+    levels: list[Any] = [list(level) for level in zip(*(each.split(width, dim=-1) for each in features), strict=True)]
+    if features[0].ndim == 3:
+        levels = [torch.cat(level) for level in levels]
+    output = BaseModelOutputWithPooling(pooler_output=levels[0])
+    if levels[1:]:
+        output["deepstack_features"] = levels[1:]
+    return {"image": output}
 
 
 def weights_digest(weights: Iterable[Tensor]) -> str:

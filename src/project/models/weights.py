@@ -1,49 +1,29 @@
-"""The trained weights of a model: choosing them, saving them and loading them back."""
+"""The trained weights of a model: saving them and loading them back."""
 
-import re
+import json
 import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from project import folders
 from project.errors import UserError
-from project.models.settings import LoraSettings, Profile
-
-
-def make_trainable(model: Any, profile: Profile, lora: LoraSettings) -> PeftModel | None:
-    """Adds LoRA to every linear layer of the chosen parts, or unfreezes them. Trained weights are float32."""
-    if absent := [part for part in lora.parts if part not in profile.paths().values()]:
-        raise UserError(f"lora.parts names the {absent[0]}, and this backbone has none. Remove it.")
-    if lora.r is None:
-        for name, weight in model.named_parameters():
-            if profile.part_of(name) in lora.parts:
-                weight.requires_grad_(True).data = weight.data.float()
-        return None
-    # Whole paths, because a bare `q_proj` would match in the vision tower too.
-    targets = {
-        re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name))
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and profile.part_of(name) in lora.parts
-    }
-    config = LoraConfig(
-        r=lora.r,
-        lora_alpha=lora.alpha,  # type: ignore[arg-type]
-        lora_dropout=lora.dropout,
-        target_modules="|".join(sorted(targets)),
-    )
-    adapter = get_peft_model(model, config)
-    assert isinstance(adapter, PeftModel)
-    return adapter
+from project.models import foreign
 
 
 def trained(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def is_adapters(name: str) -> bool:
+    """Whether a parameter is one that peft added."""
+    return ".lora_" in name or ".modules_to_save." in name
 
 
 def save(model: nn.Module, adapter: PeftModel | None, folder: Path) -> None:
@@ -76,14 +56,26 @@ def load(model: Any, folder: Path) -> PeftModel | None:
         for name, tensor in stored.items():
             weights[name].data = tensor.to(weights[name].device, torch.float32)
         return None
+    if (folder / folders.MANIFEST).exists():
+        return _load_adapter(model, folder, folder)
+    config, tensors = foreign.translate(model, folder)
+    with TemporaryDirectory() as scratch:
+        Path(scratch, folders.ADAPTER_CONFIG).write_text(json.dumps(config), encoding="utf-8")
+        save_tensors(tensors, Path(scratch, folders.ADAPTER_WEIGHTS))
+        return _load_adapter(model, Path(scratch), folder)
+
+
+def _load_adapter(model: Any, folder: Path, origin: Path) -> PeftModel:
     stored = load_tensors(folder / folders.ADAPTER_WEIGHTS)
     try:
         with warnings.catch_warnings():  # peft only warns of weights that fit nothing; they are refused below
             warnings.simplefilter("ignore")
             adapter = PeftModel.from_pretrained(model, str(folder), torch_device="cpu", ignore_mismatched_sizes=True)
     except (ValueError, TypeError) as error:
-        raise _misfit(folder, str(error).splitlines()[0][:200]) from error
-    _check_fit(folder, stored, get_peft_model_state_dict(adapter, save_embedding_layers=False))
+        raise _misfit(origin, str(error).splitlines()[0][:200]) from error
+    # Some tools also save base weights, such as the embeddings, and peft has put those in their place.
+    base = {name: tensor for name, tensor in adapter.state_dict().items() if name in stored}
+    _check_fit(origin, stored, base | get_peft_model_state_dict(adapter, save_embedding_layers=False))
     return adapter
 
 
@@ -116,5 +108,5 @@ def _check_fit(folder: Path, stored: dict[str, Tensor], expected: dict[str, Tens
 def _misfit(folder: Path, cause: str) -> UserError:
     return UserError(
         f"The weights in {folder} don't fit their base model: {cause}. "
-        f"Check that base_model in its {folders.MANIFEST} is the model that they were trained on."
+        f"Check that backbone.path, or base_model in its {folders.MANIFEST}, is the model that they were trained on."
     )

@@ -5,34 +5,29 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import InstanceOf, PositiveInt
 
 from project import folders, terminal
 from project.data.formats import read_rows
 from project.data.questions import question_formats
-from project.data.settings import CollatorSettings
 from project.data.tables import read_records
 from project.errors import UserError
-from project.models.settings import BackboneSettings, DtypeName, Manifest, Profile
-from project.models.source import find_source
+from project.models.choice import Choice
+from project.models.settings import DtypeName
 from project.runs import quiet
 from project.settings import Settings
 from project.tasks.opsd.answers import extract
-from project.tasks.opsd.settings import OpsdSettings
 
 _ADDED = ("completion", "prediction")
 
 
 class GenerateConfig(Settings):
-    model: Path | None
+    choice: InstanceOf[Choice]
     input: Path
     output: Path
     image_root: Path | None
     max_new_tokens: PositiveInt | None
     dtype: DtypeName | None
-    backbone: BackboneSettings
-    model_profile: Profile
-    collator: CollatorSettings
 
 
 def answer_file(config: GenerateConfig) -> int:
@@ -43,10 +38,8 @@ def answer_file(config: GenerateConfig) -> int:
     records: list[Any] = [record for _, record in read_records(config.input)]
     if taken := [name for name in _ADDED if any(name in record for record in records)]:
         raise UserError(f"{config.input} has a column {taken[0]}, which the answers would replace. Rename it.")
-    folder = folders.find_model(config.model) if config.model else None
-    manifest = Manifest.read(folder) if folder else _untuned(config)
-    if manifest.max_new_tokens is None:
-        raise UserError(f"{config.model} is an embedding model, and gives no answers. Name a run with task=opsd.")
+    manifest = config.choice.manifest
+    assert manifest.max_new_tokens
     config.output.parent.mkdir(parents=True, exist_ok=True)
 
     with terminal.progress("Loading the model", None):
@@ -54,7 +47,7 @@ def answer_file(config: GenerateConfig) -> int:
         from project.models.loading import load_backbone
 
         quiet.silence_libraries()
-        backbone = load_backbone(manifest, folder, None, config.dtype)
+        backbone = load_backbone(config.choice, None, config.dtype)
     limit = config.max_new_tokens or manifest.max_new_tokens
     completions = answer(backbone, [question.prompt for question in questions], limit)
     rows = (
@@ -71,19 +64,6 @@ def answer_file(config: GenerateConfig) -> int:
     if unfinished := sum(not each.stopped for each in completions):
         terminal.warn(f"{unfinished} answer(s) were cut off at {limit} tokens. Raise max_new_tokens.")
     return len(completions)
-
-
-def _untuned(config: GenerateConfig) -> Manifest:
-    source = find_source(config.backbone.path, config.model_profile)
-    return Manifest(
-        task="opsd",
-        base_model=source.path,
-        revision=source.revision,
-        dtype="bfloat16",  # or float32, where the hardware lacks it
-        model_profile=config.model_profile,
-        collator=config.collator,
-        max_new_tokens=OpsdSettings().max_new_tokens,
-    )
 
 
 def _json(value: Any) -> Any:

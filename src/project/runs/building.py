@@ -1,15 +1,19 @@
 """A run's config to the model and the task that it trains."""
 
 import os
+from pathlib import Path
 
 import torch
 
 from project.models import hardware
 from project.models.backbone import Backbone
+from project.models.loading import backbone_class
 from project.models.settings import Manifest
+from project.models.source import Source
 from project.runs import schedule
 from project.runs.config import RunConfig
 from project.runs.inputs import Inputs
+from project.runs.starting import fold_start
 from project.tasks.embedding.module import EmbeddingTuner
 from project.tasks.opsd.module import OpsdTuner
 from project.tasks.opsd.settings import OpsdSettings
@@ -19,9 +23,17 @@ _MOST_WORKERS = 4
 
 
 def build_tuner(config: RunConfig, inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Tuner:
-    backbone = Backbone(inputs.model, config.model_profile, config.collator, dtype)
+    def load(source: Source) -> Backbone:
+        profile, quantization = config.model_profile, config.backbone.quantization
+        return backbone_class(profile)(source, profile, config.collator, dtype, quantization, device)
+
+    if config.model:
+        fold_start(config, Path(inputs.model.path), dtype)
+    backbone, settings = load(inputs.model), config.backbone
     torch.manual_seed(config.seed)  # for LoRA's A, which so starts the same on every rank
-    backbone.tune(config.lora, gradient_checkpointing=config.backbone.gradient_checkpointing)
+    backbone.tune(
+        config.lora, gradient_checkpointing=settings.gradient_checkpointing, balance_loss=settings.balance_loss
+    )
     backbone.to(device)
     workers = config.data.workers
     if workers is None:  # on a CPU, workers would only take cores from the model
@@ -30,21 +42,11 @@ def build_tuner(config: RunConfig, inputs: Inputs, device: torch.device, dtype: 
     plan = Plan(steps, config.data.batch_size, config.data.chunk_size, workers, config.seed, config.optimizer)
     if not isinstance(config.task, OpsdSettings):
         return EmbeddingTuner(backbone, plan, config.task, inputs.splits.train)
-    other = (
-        Backbone(inputs.teacher, config.model_profile, config.collator, dtype).to(device) if inputs.teacher else None
-    )
+    other = load(inputs.teacher).to(device) if inputs.teacher else None
     return OpsdTuner(backbone, plan, config.task, inputs.splits, other)
 
 
 def manifest_of(config: RunConfig, tuner: Tuner) -> Manifest:
     backbone = tuner.backbone
-    return Manifest.model_validate(
-        {
-            "base_model": backbone.source.path,
-            "revision": backbone.source.revision,
-            "dtype": hardware.dtype_name(backbone.dtype),
-            "model_profile": config.model_profile,
-            "collator": config.collator,
-            **tuner.usage(),
-        }
-    )
+    dtype, task = hardware.dtype_name(backbone.dtype), config.task.model_dump()
+    return Manifest.describing(backbone.source, backbone.profile, config.collator, task, dtype, backbone.quantization)

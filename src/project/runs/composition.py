@@ -12,7 +12,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from project.data.splits import EMBEDDED_SETS
 from project.errors import UserError
-from project.runs import resume
+from project.models import registry
+from project.runs import choosing, resume
 from project.runs.config import RunConfig
 from project.settings import Settings
 
@@ -33,8 +34,7 @@ def register_resolvers() -> None:
 def run_config(composed: DictConfig) -> RunConfig:
     """Call inside a Hydra job. With no `data.path`, the config is composed again with the task's demo."""
     job = HydraConfig.get()
-    given, typed = overrides()
-    choices = {group: str(option) for group, option in job.runtime.choices.items() if option and "hydra" not in group}
+    (given, typed), choices = overrides(), _choices()
     if {"merge", "merge_strategy"} <= typed.keys() and choices["merge"] != choices["merge_strategy"]:
         raise UserError(
             f"merge={choices['merge']} and merge_strategy={choices['merge_strategy']} both pick the strategy, "
@@ -45,9 +45,15 @@ def run_config(composed: DictConfig) -> RunConfig:
         choices["demo"] = f"{composed.task.name}_demo"
         composed = hydra.compose(job.job.config_name, [*given, f"{DEMO}={choices['demo']}"])
     values = _plain(composed)
-    del values["resume"]
     if values["data"]["path"] is None:
         raise UserError("data.path is null. Give it a file or a folder, or leave it out to run the demo.")
+    settled = choosing.settle(_asked(values), values["task"]["name"])
+    if values["model"] is not None or choices["backbone"] == "auto":
+        choices |= dict.fromkeys({"backbone", "collator", "model_profile"} - typed.keys(), settled.family)
+    values |= {"model": settled.weights, "backbone": settled.backbone, "model_profile": settled.profile}
+    values["collator"] = settled.collator
+    values["task"] |= settled.readout if values["task"]["name"] == "embedding" else {}
+    del values["resume"], values["trust_remote_code"]
     named = [key for key in typed if key in choices and key not in (*_ALWAYS_NAMED, "merge_strategy")]
     name = " ".join(
         ["-".join(filter(None, map(choices.get, _ALWAYS_NAMED))), *(f"{key}={typed[key]}" for key in named)]
@@ -58,31 +64,52 @@ def run_config(composed: DictConfig) -> RunConfig:
 def resumed_config(composed: DictConfig, run: Path) -> RunConfig:
     """A run's saved config, with what was typed on this command line."""
     saved = RunConfig.read(run)
+    _use_config_dirs()
     values, choices = saved.model_dump(mode="json"), HydraConfig.get().runtime.choices
     for key in overrides()[1].keys() - {"resume"}:
         if key in choices:
             if choices[key] != saved.choices.get(key):
                 raise resume.refusal({key: (saved.choices.get(key), choices[key])}, run)
             continue
-        *groups, name = key.split(".")
+        *groups, name = ("backbone." * (key == "trust_remote_code") + key).split(".")
         value = OmegaConf.select(composed, key)
         holder = reduce(lambda holder, group: holder.setdefault(group, {}), groups, values)
         holder[name] = _plain(value) if OmegaConf.is_config(value) else value
     return RunConfig.parse(values)
 
 
-def model_command_config(composed: DictConfig, kind: type[Config]) -> Config:
-    """For a command that takes `model=`, or else uses the untuned `backbone`."""
-    idle = [key for key in overrides()[1] if key.partition(".")[0] in ("backbone", "collator", "model_profile")]
-    if composed.model is not None and idle:
-        raise UserError(f"model= says which backbone it needs, so {idle[0]} would do nothing. Give one of them.")
-    return kind.parse(_plain(composed))
+def model_command_config(composed: DictConfig, kind: type[Config], task: str | None = None) -> Config:
+    """For a command that takes `model=`, or else uses the untuned `backbone`. Its settings get the `choice` of model.
+
+    With no `task`, that is the one on the command line, or else the model's own.
+    """
+    values = _plain(composed)
+    asked, ignored = _asked(values), {"model", "backbone", "collator", "model_profile", "trust_remote_code", "task"}
+    choice = choosing.choose(asked, task)
+    scorer = {"scorer": values["task"]["scorer"] or "match"} if "scorer" in kind.model_fields else {}
+    return kind.parse({key: value for key, value in values.items() if key not in ignored} | scorer | {"choice": choice})
 
 
 def overrides() -> tuple[list[str], dict[str, str]]:
     """The job's overrides as they were typed, and their values by key."""
     given: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)  # reading them would resolve `${…}`
     return given, dict(override.lstrip("+").partition("=")[::2] for override in given)
+
+
+def _choices() -> dict[str, str]:
+    choices = HydraConfig.get().runtime.choices
+    return {group: str(option) for group, option in choices.items() if option and "hydra" not in group}
+
+
+def _asked(values: dict[str, Any]) -> choosing.Asked:
+    _use_config_dirs()
+    return choosing.Asked(values, _choices(), overrides()[1].keys())
+
+
+def _use_config_dirs() -> None:
+    registry.use_config_dirs(
+        Path(each.path) for each in HydraConfig.get().runtime.config_sources if each.schema == "file"
+    )
 
 
 def _plain(composed: Any) -> Any:

@@ -8,8 +8,9 @@ import yaml
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from project import folders
+from project.data.collator_settings import CollatorSettings
 from project.data.privileged.settings import PrivilegedProfile
-from project.data.settings import CollatorSettings, DataSettings
+from project.data.settings import AbsolutePath, DataSettings
 from project.errors import UserError
 from project.merging.settings import MergeSettings, StrategySettings
 from project.models.settings import BackboneSettings, DtypeName, LoraSettings, Profile
@@ -101,6 +102,8 @@ class RunConfig(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     task: EmbeddingSettings | OpsdSettings
     privileged_profile: PrivilegedProfile | None = None
+    model: AbsolutePath | None = None
+    """The tuned weights that the run starts from, which go on top of `backbone`."""
     backbone: BackboneSettings
     model_profile: Profile
     collator: CollatorSettings
@@ -129,6 +132,12 @@ class RunConfig(Settings):
     @model_validator(mode="after")
     def _merge_is_possible(self) -> Self:
         self.merge.check_for_run(self.merge_strategy, full_weights=self.lora.r is None)
+        return self
+
+    @model_validator(mode="after")
+    def _quantized_weights_are_frozen(self) -> Self:
+        if self.backbone.quantization and self.lora.r is None:
+            raise ValueError("lora=none can't tune the four-bit weights of backbone.quantization. Remove one of them.")
         return self
 
     @classmethod

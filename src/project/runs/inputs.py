@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from project.data.splits import Splits
 from project.errors import UserError
+from project.models.settings import START
 from project.models.source import Source, find_source
 from project.runs.config import RunConfig
 from project.runs.reading import read_data
@@ -19,10 +21,15 @@ class Inputs:
     teacher: Source | None
 
 
-def find_inputs(config: RunConfig, revisions: Mapping[str, str]) -> Inputs:
+def find_inputs(config: RunConfig, revisions: Mapping[str, str], folder: Path) -> Inputs:
     """`revisions` pins Hub models to the commits that a resumed run started with."""
     splits = read_data(config)
-    model = find_source(config.backbone.path, config.model_profile, revisions.get(config.backbone.path))
+    backbone = config.backbone
+    if config.model:
+        model = Source(str((folder / START).resolve()), trust_remote_code=backbone.trust_remote_code)
+    else:
+        revision = revisions.get(backbone.path, backbone.revision)
+        model = find_source(backbone.path, config.model_profile, revision, trust_remote_code=backbone.trust_remote_code)
     return Inputs(splits, model, _teacher(config, revisions))
 
 
@@ -30,7 +37,12 @@ def _teacher(config: RunConfig, revisions: Mapping[str, str]) -> Source | None:
     if not isinstance(config.task, OpsdSettings) or config.task.teacher in SELF_TEACHERS:
         return None
     try:
-        return find_source(config.task.teacher, config.model_profile, revisions.get(config.task.teacher))
+        return find_source(
+            config.task.teacher,
+            config.model_profile,
+            revisions.get(config.task.teacher),
+            trust_remote_code=config.backbone.trust_remote_code,
+        )
     except UserError as error:
         reason = str(error).replace("backbone.path", "task.teacher")
         raise UserError(

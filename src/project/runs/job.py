@@ -1,6 +1,7 @@
 """One job from config to result. All that can be checked without torch is checked first."""
 
 import shlex
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from project import terminal
 from project.errors import Stopped, UserError
+from project.models.settings import START
 from project.runs import resume, summary
 from project.runs.config import CONFIG, RunConfig
 from project.runs.inputs import find_inputs
@@ -44,7 +46,7 @@ def execute(config: RunConfig, folder: Path, place: Placement) -> Result:
         if result := _finished(config, folder):
             return result
         state = State.read(folder)
-        inputs = find_inputs(config, state.revisions if state else {})
+        inputs = find_inputs(config, state.revisions if state else {}, folder)
         summary.announce(config, inputs.splits, folder)
         with terminal.progress("Loading libraries", None):
             from project.runs.training import train
@@ -75,7 +77,7 @@ def _claiming(config: RunConfig, folder: Path, carry_on: bool) -> Iterator[None]
             )
         if saved:
             resume.check_settings(saved, config, folder)
-        elif taken := [name for name in ("checkpoints", "merged", "model", "base") if (folder / name).exists()]:
+        elif taken := [name for name in ("checkpoints", "merged", "model", "base", START) if (folder / name).exists()]:
             raise UserError(f"{folder} has a {taken[0]}/ that this run would replace. Set another hydra.run.dir.")
         config.write(folder)
         started_with = State.read(folder)
@@ -87,6 +89,7 @@ def _claiming(config: RunConfig, folder: Path, carry_on: bool) -> Iterator[None]
                 error.add_note(f"To carry on: python -m project.train {shlex.quote(f'resume={summary.shown(folder)}')}")
             elif not saved:  # a mistake, found before anything ran, leaves the folder free for the next try
                 (folder / CONFIG).unlink()
+                shutil.rmtree(folder / START, ignore_errors=True)
             if saved and started_with and isinstance(error, UserError):
                 saved.write(folder)  # a wrong path must not replace the right one
             raise

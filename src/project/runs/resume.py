@@ -12,6 +12,7 @@ _MAY_CHANGE = {
     *("trainer.devices", "trainer.num_nodes", "trainer.checkpoint_minutes", "data.chunk_size", "data.workers"),
     *("tracking.uri", "tracking.experiment"),
     *("data.path", "data.val", "data.test", "data.image_root", "backbone.path", "backbone.feature_cache_dir"),
+    "model",
 }
 
 

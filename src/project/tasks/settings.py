@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
+from project.models.profile import Part
 from project.settings import Settings
 
 _Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -11,6 +12,7 @@ _Decay = Annotated[float, Field(ge=0, lt=1)]
 
 class OptimizerSettings(Settings):
     lr: PositiveFloat = 3e-4
+    part_lr: dict[Part, PositiveFloat | None] = {}  # noqa: RUF012 (pydantic copies defaults)
     betas: tuple[_Decay, _Decay] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0

@@ -75,13 +75,15 @@ class Tuner(LightningModule, ABC):
         self.backbone, self.plan = backbone, plan
         self.step = 0
         """How many optimiser steps are done."""
-        self.weights = weights.trained(backbone.model)
         settings = plan.optimizer
-        self.optimizer = torch.optim.AdamW(
-            self.weights.values(), settings.lr, settings.betas, settings.eps, settings.weight_decay
-        )
+        by_rate = _by_rate(backbone, settings)
+        self.weights = {name: weight for group in by_rate.values() for name, weight in group.items()}
+        groups = [{"params": list(group.values()), "share": rate / settings.lr} for rate, group in by_rate.items()]
+        self.optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, settings.weight_decay)
         self.scaler = torch.amp.GradScaler(backbone.device.type, enabled=backbone.dtype == torch.float16)
         self._sums: Tensor | None = None
+        if backbone.routing:
+            backbone.routing.scale = self.scaler.scale
 
     @abstractmethod
     def preparer(self) -> Callable[[Sequence[Any]], Any]:
@@ -94,10 +96,6 @@ class Tuner(LightningModule, ABC):
     @abstractmethod
     def score(self, rows: Sequence[Any], label: str) -> Scores:
         """Scores the present weights. Every rank takes part and gets the result; no Trainer is needed."""
-
-    @abstractmethod
-    def usage(self) -> dict[str, Any]:
-        """The task's part of a model folder's manifest."""
 
     def audit(self, base: Scores) -> Scores:
         """Checks before training, given the untuned model's validation scores. The metrics have their MLflow names."""
@@ -142,14 +140,20 @@ class Tuner(LightningModule, ABC):
         means = {
             name: total / count for name, (total, count) in zip(self.curves, totals.tolist(), strict=True) if count
         }
+        if (routing := self.backbone.routing) and routing.tally is not None:
+            means |= routing.curves(routing.tally)
         sums /= totals[0, 1].clamp(min=1)
         return means
 
     def zero_gradients(self) -> Tensor:
         """All gradients are views of one buffer that ends with the tally. A weight that a rank never used has zeros."""
         sizes = [weight.numel() for weight in self.weights.values()]
+        routing = self.backbone.routing
+        end = sum(sizes) + (routing.tally_size if routing else 0)
         if self._sums is None or self._sums.device != self.backbone.device:
-            self._sums = torch.empty(sum(sizes) + 2 * len(self.curves), device=self.backbone.device)
+            self._sums = torch.empty(end + 2 * len(self.curves), device=self.backbone.device)
+        if routing:
+            routing.tally = self._sums[sum(sizes) : end]
         for weight, view in zip(self.weights.values(), self._sums[: sum(sizes)].split(sizes), strict=True):
             weight.grad = view.view_as(weight)
         return self._sums.zero_()
@@ -184,6 +188,8 @@ class Tuner(LightningModule, ABC):
         self.optimizer.zero_grad()
         self.optimizer.state.clear()
         self._sums = None
+        if self.backbone.routing:
+            self.backbone.routing.tally = None
 
     def _update(self, origins: Sequence[str], loss: float) -> dict[str, float]:
         self.scaler.unscale_(self.optimizer)
@@ -196,7 +202,23 @@ class Tuner(LightningModule, ABC):
                 "before changing the weights. Checkpoints so far are kept. Lower optimizer.lr, or set "
                 "trainer.precision=32-true, or check the step's rows:\n  " + "\n  ".join(origins)
             )
-        lr = self.optimizer.param_groups[0]["lr"] = self.plan.lr(self.step)
+        lr = self.plan.lr(self.step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["share"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return {"train/grad_norm": norm, "train/lr": lr}
+
+
+def _by_rate(backbone: Backbone, settings: OptimizerSettings) -> dict[float, dict[str, torch.nn.Parameter]]:
+    """The trained weights by their peak learning rate: that of the finest part that has one."""
+    rates = {part: rate for part, rate in settings.part_lr.items() if rate}
+    groups: dict[float, dict[str, torch.nn.Parameter]] = defaultdict(dict)
+    idle = set(rates)
+    for name, weight in weights.trained(backbone.model).items():
+        parts = [part for part in backbone.anatomy.parts_of(name) if part in rates]
+        groups[rates[parts[-1]] if parts else settings.lr][name] = weight
+        idle -= set(parts)
+    if idle:
+        raise UserError(f"optimizer.part_lr.{min(idle)} is set, but that part is not trained. Add it to lora.parts.")
+    return groups

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -65,9 +64,6 @@ class EmbeddingTuner(Tuner):
 
     def score(self, rows: Sequence[Pair], label: str) -> Scores:
         return score_pairs(self.backbone, self.settings, rows, self.plan.rows_per_pass, self.plan.workers, label)
-
-    def usage(self) -> dict[str, Any]:
-        return {"task": "embedding", "readout": self.settings.model_dump(include=set(Readout.model_fields))}
 
 
 @dataclass(frozen=True)

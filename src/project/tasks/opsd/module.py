@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,9 +106,6 @@ class OpsdTuner(Tuner):
         if not self.settings.examples_every or self.step % self.settings.examples_every:
             return None
         return lambda folder: audit.save_examples(self._examples, self.teacher.backbone.collator.tokenizer, folder)
-
-    def usage(self) -> dict[str, Any]:
-        return {"task": "opsd", "max_new_tokens": self.settings.max_new_tokens}
 
     def score(self, rows: Sequence[Lesson], label: str) -> Scores:
         self.eval()

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - /collator: clip
+  - /model_profile: clip
+
+backbone:
+  path: openai/clip-vit-base-patch32 # a Hub name or a folder

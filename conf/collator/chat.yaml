@@ -1,0 +1,1 @@
+max_length: 4096

@@ -1,0 +1,2 @@
+max_length: 77
+template: raw

@@ -1,0 +1,2 @@
+max_length: 512
+template: raw

@@ -1,0 +1,2 @@
+family: encoder
+max_length: 256

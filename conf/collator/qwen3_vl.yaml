@@ -1,0 +1,1 @@
+family: qwen2_vl

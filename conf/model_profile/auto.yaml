@@ -1,0 +1,1 @@
+# The profile is found by the checkpoint's model_type, or derived from its module tree.

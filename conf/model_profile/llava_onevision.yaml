@@ -1,0 +1,2 @@
+family: llava_next
+model_types: [llava_onevision]

@@ -1,0 +1,4 @@
+family: clip
+model_types: [siglip]
+language_model: [text_model]
+projector: []

@@ -1,0 +1,14 @@
+# What the commands that use a model without training it share.
+defaults:
+  - command
+  - base_model
+  - _self_
+  - backbone: smolvlm
+  - task: null # needed only for an untuned backbone, or another tool's adapter, that is to answer questions
+
+task: # null is the model's own
+  pooling: null # last, mean or cls
+  query_instruction: null
+  document_instruction: null
+  max_new_tokens: null # for a model that answers
+  scorer: null # match, relaxed, or file.py:function

@@ -1,0 +1,23 @@
+"""A model to use, found but not yet loaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from project.models.settings import Manifest
+from project.models.source import Source, find_source
+
+
+@dataclass(frozen=True)
+class Choice:
+    manifest: Manifest
+    source: Source
+    weights: Path | None
+    """The folder of the tuned weights that go on top of the source, if there are any."""
+
+    @classmethod
+    def of_folder(cls, folder: Path, *, trust_remote_code: bool = False) -> Self:
+        manifest = Manifest.read(folder)
+        base, profile = manifest.base_of(folder), manifest.model_profile
+        source = find_source(base, profile, manifest.revision, trust_remote_code=trust_remote_code)
+        return cls(manifest, source, None if manifest.is_standalone else folder)

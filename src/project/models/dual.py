@@ -1,0 +1,104 @@
+"""Dual encoders: a text tower and a vision tower that meet only in their vectors."""
+
+import json
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from project.data.collator import Collator
+from project.data.collator_settings import CollatorSettings
+from project.data.dual_collator import DualCollator, OpenClipCollator
+from project.data.prepared import Prepared, PreparedImage
+from project.errors import UserError
+from project.models import pretrained, vision
+from project.models.backbone import Backbone
+from project.models.source import OPEN_CLIP_CONFIG, Source, download_error
+
+
+class DualEncoder(Backbone):
+    """An item's two "tokens" are the unit vectors of its text and of its images, so mean pooling fuses them."""
+
+    takes_features = True
+
+    def _collator(self, processor: Any, settings: CollatorSettings) -> Collator:
+        return DualCollator(processor, settings)
+
+    @property
+    def width(self) -> int:
+        config = self.model.config
+        return getattr(config, "projection_dim", None) or config.vision_config.hidden_size
+
+    def forward(self, items: Sequence[Prepared], shares: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+        self.cut.update(item.item.digest for item in items if item.was_cut)
+        mask = torch.tensor([[bool(item.ids), bool(item.images)] for item in items], device=self.device)
+        hidden = torch.zeros(len(items), 2, self.width, device=self.device)
+        with self.autocast():
+            if texts := [item for item in items if item.ids]:
+                ids = self.collator.pad(texts)["input_ids"].to(self.device)
+                hidden[mask[:, 0], 0] = normalize(self._text_vectors(ids).float(), dim=-1)
+            if images := [image for item in items for image in item.images]:
+                found = torch.stack(vision.image_features(self._image_vectors, self.collator, images, self.device))
+                groups = normalize(found.float(), dim=-1).split([len(item.images) for item in items if item.images])
+                hidden[mask[:, 1], 1] = normalize(torch.stack([group.sum(0) for group in groups]), dim=-1)
+        return hidden, mask.long()
+
+    def _text_vectors(self, ids: Tensor) -> Tensor:
+        return self.model.get_text_features(input_ids=ids, return_dict=True).pooler_output
+
+    def _image_vectors(self, inputs: dict[str, Tensor], images: Sequence[PreparedImage]) -> Sequence[Tensor]:
+        return self.model.get_image_features(**inputs, return_dict=True).pooler_output.unbind()
+
+
+class OpenClip(DualEncoder):
+    def _load(self, settings: CollatorSettings, device: torch.device) -> tuple[Any, Collator]:
+        if not find_spec("open_clip"):
+            raise UserError("backbone=open_clip needs open_clip. Install it: pip install 'vlmtune[open-clip]'.")
+        import open_clip
+
+        name, described = f"local-dir:{checkpoint_folder(self.source)}", self.source.json(OPEN_CLIP_CONFIG)
+        try:
+            model, transform = open_clip.create_model_from_pretrained(name)
+            tokenizer = open_clip.get_tokenizer(name)
+        except (OSError, RuntimeError, ValueError, KeyError) as error:
+            raise UserError(
+                f"open_clip can't load {self.source.path} ({str(error).strip().splitlines()[0][:300]}). It needs "
+                f"{OPEN_CLIP_CONFIG} and open_clip_model.safetensors."
+            ) from error
+        pretrained.patch(model, self.profile.hooks, "patch_model")
+        # Frozen weights stay float32, as in open_clip's own mixed precision, whose norms ask for that.
+        if settings.max_length < model.context_length:
+            raise UserError(f"open_clip reads {model.context_length} tokens always. Raise collator.max_length to that.")
+        settings = settings.model_copy(update={"max_length": model.context_length})
+        return model.requires_grad_(False), OpenClipCollator(tokenizer, transform, json.dumps(described), settings)
+
+    @property
+    def width(self) -> int:
+        return self.model.embed_dim
+
+    def _checkpoint_activations(self) -> None:
+        self.model.set_grad_checkpointing()
+
+    def _text_vectors(self, ids: Tensor) -> Tensor:
+        return self.model.encode_text(ids)
+
+    def _image_vectors(self, inputs: dict[str, Tensor], images: Sequence[PreparedImage]) -> Sequence[Tensor]:
+        return self.model.encode_image(inputs["pixel_values"]).unbind()
+
+
+def checkpoint_folder(source: Source) -> Path:
+    """open_clip can't be told a Hub commit, so it is given that commit's folder."""
+    if not source.revision:
+        return Path(source.path)
+    from huggingface_hub import snapshot_download
+
+    weights = source.file("open_clip_model.safetensors") or source.file("open_clip_pytorch_model.bin")
+    try:
+        patterns = ["*.json", "*.txt", "*.model", *([weights.name] if weights else [])]
+        return Path(snapshot_download(source.path, revision=source.revision, allow_patterns=patterns))
+    except Exception as error:  # the Hub's client has no base class for its failures
+        raise download_error(source.path, error) from error

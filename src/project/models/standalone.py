@@ -1,0 +1,86 @@
+"""A model with its tuned weights folded in, as a folder that its own library loads."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from project.models import hardware, weights
+from project.models.attributes import follow
+from project.models.backbone import Backbone
+from project.models.choice import Choice
+from project.models.dual import checkpoint_folder
+from project.models.loading import load_backbone
+
+_WEIGHTS, _INDEX, _MTP_SHARD = "model.safetensors", "model.safetensors.index.json", "model-mtp.safetensors"
+
+
+def save_standalone(choice: Choice, dtype: torch.dtype, folder: Path) -> Backbone:
+    """Returns the folded model. Quantised weights are written as the values that the adapter was trained beside."""
+    backbone = load_backbone(replace(choice, weights=None), "cpu", dtype)
+    if backbone.quantization:
+        backbone.model, backbone.quantization = backbone.model.dequantize(dtype), None
+    kept = {
+        name: weight.dtype for name, weight in backbone.model.named_parameters()
+    }  # a model may keep some in float32
+    if choice.weights:
+        backbone.load(choice.weights)
+    backbone.fold()
+    model = backbone.model
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.to(kept.get(name, dtype))
+    if backbone.profile.kind == "open_clip":
+        for file in checkpoint_folder(backbone.source).iterdir():
+            if file.suffix in (".json", ".txt", ".model") and file.name != "config.json":
+                shutil.copyfile(file, folder / file.name)
+        weights.save_tensors(model.state_dict(), folder / "open_clip_model.safetensors")
+    else:
+        model.save_pretrained(folder)
+        backbone.collator.processor.save_pretrained(folder)
+        _add_shard(folder, _dropped_on_load(backbone))
+    changes = {"base_model": ".", "revision": None, "quantization": None, "dtype": hardware.dtype_name(dtype)}
+    choice.manifest.model_copy(update=changes).write(folder)
+    return backbone
+
+
+def _dropped_on_load(backbone: Backbone) -> dict[str, Tensor]:
+    """The checkpoint's multi-token-prediction weights, as they are."""
+    if not (mtp := backbone.profile.mtp):
+        return {}
+    first = follow(backbone.model.config, mtp.first_layer, "model_profile.mtp.first_layer") if mtp.first_layer else None
+
+    def is_mtp(name: str) -> bool:
+        found = re.match(rf"{re.escape(mtp.prefix)}\.(\d*)", name)
+        return found is not None and (first is None or int(found[1] or -1) >= first)
+
+    index = backbone.source.json(_INDEX)
+    shards = {file for name, file in index["weight_map"].items() if is_mtp(name)} if index else {_WEIGHTS}
+    tensors: dict[str, Tensor] = {}
+    for file in filter(None, map(backbone.source.file, sorted(shards))):
+        with safe_open(file, "pt") as shard:
+            tensors |= {name: shard.get_tensor(name) for name in filter(is_mtp, shard.keys())}
+    return tensors
+
+
+def _add_shard(folder: Path, tensors: dict[str, Tensor]) -> None:
+    if not tensors:
+        return
+    if (folder / _INDEX).exists():
+        index: dict[str, Any] = json.loads((folder / _INDEX).read_bytes())
+    else:  # beside a file of that name, transformers would not look at the index
+        main = (folder / _WEIGHTS).rename(folder / "model-main.safetensors")
+        with safe_open(main, "pt") as shard:
+            index = {
+                "metadata": {"total_size": main.stat().st_size},
+                "weight_map": dict.fromkeys(shard.keys(), main.name),
+            }
+    weights.save_tensors(tensors, folder / _MTP_SHARD)
+    index["weight_map"] |= dict.fromkeys(tensors, _MTP_SHARD)
+    index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
+    (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")

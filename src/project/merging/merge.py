@@ -14,8 +14,8 @@ from project.merging.selection import Selection
 from project.merging.settings import MergeSettings, StrategySettings
 
 _NO_BASE = (
-    "The untuned weights are not known, so the weights themselves were merged. They are nearly parallel, which makes "
-    "the result nearly their mean. Set base to merge what the tuning changed."
+    "The untuned weights are not known, so the weights themselves were merged, and the angles are theirs. Set base to "
+    "merge what the tuning changed."
 )
 
 

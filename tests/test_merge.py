@@ -147,3 +147,15 @@ def test_a_distilled_run_of_full_weights_merges_again_on_its_own_base(train, com
     assert outcome.code == 0, outcome.err
     assert stored("again/merge.json")["base"] == "run/base"
     assert stored("again/scores/merged.json")["val"]["metrics"].keys() == result_of()["scores"]["base"]["val"].keys()
+
+
+def test_a_run_that_began_from_a_tuned_model_and_saves_a_module_whole_scores_as_it_did(train, command, tiny_run):
+    train("trainer.max_steps=1", "data.max_rows=12", "hydra.run.dir=first")
+    arguments = tiny_run("model=first", "lora.full_parts=[projector]", "trainer.max_steps=2", "data.max_rows=12")
+    outcome = command("train", *(each for each in arguments if not each.startswith("backbone")))
+    assert outcome.code == 0, outcome.err
+    outcome = command("merge", "-m", "inputs=run", "score=true", "merge.top_k=1,3")
+    assert outcome.code == 0, outcome.err
+    assert stored("run/merges/slerp-top3/scores/merged.json") == stored("run/scores/merged.json")
+    again, first = (project.load(f"run/{name}").encode_query(["a"]) for name in ("merges/slerp-top3", "merged"))
+    assert again == pytest.approx(first)

@@ -30,7 +30,7 @@ class Rescorer:
         quiet.silence_libraries()
         config = RunConfig.read(folder)
         try:
-            inputs = find_inputs(config, state.revisions)
+            inputs = find_inputs(config, state.revisions, folder)
         except UserError as error:
             error.add_note(f"The run's paths are in {folder / CONFIG}. Correct any that has moved.")
             raise

@@ -5,6 +5,10 @@ defaults:
 input: ??? # questions, in any format that task=opsd trains on
 output: ??? # a .jsonl file: the input's columns, completion, and prediction (the answer picked from it)
 image_root: null # where image paths start; null is beside the input
+columns: # the input's names for these, where its format is not recognised
+  prompt: null
+  image: null
+fetch_urls: false # download images that are given as http(s) URLs
 max_new_tokens: null # null is the run's, or 128 for the untuned backbone
 dtype: null # float32, bfloat16 or float16; null is the run's, where the hardware has it
 

@@ -85,7 +85,7 @@ def test_a_run_learns_and_leaves_its_folder_and_its_mlflow_record(train, pairs_f
         *result["merged_from"],
         "checkpoints/last",
     }
-    assert "WARNING" not in outcome.out and "Next:" in outcome.out
+    assert outcome.out.count("WARNING") == outcome.out.count("is in train too") > 0 and "Next:" in outcome.out
 
     client, (run,) = mlflow_runs()
     assert (run.info.run_id, run.info.status) == (result["mlflow_run_id"], "FINISHED")

@@ -1,6 +1,10 @@
 # Contrastive training: each query is drawn to its positive, and away from every other document in the batch.
 name: embedding
 temperature: 0.02 # divides the cosines in InfoNCE
+learn_temperature: false # train it too, from that start
+hardness: 0.0 # each negative counts exp(hardness × its cosine) times; LLaVE uses 9
+false_negative_margin: null # leave out negatives whose cosine beats the positive's by more than this, such as 0.1
+matryoshka_dims: [] # also train and score embeddings cut to these lengths, such as [256,64]
 symmetric: false # also pick the query, given the positive
 pooling: null # last, mean or cls (the first token); null, here and below, is the model's own
 query_instruction: null # goes with each query; for a chat model, "Describe it in one word." after it

@@ -54,3 +54,14 @@ def test_a_truncated_file_is_refused_when_it_is_read(tmp_path, kind):
     file.write_bytes(file.read_bytes()[:1200])
     with pytest.raises(UserError, match="half.*can't be read"):
         Picture.of(file)
+
+
+def test_an_image_past_a_limit_is_refused_before_it_is_decoded(tmp_path):
+    file = tmp_path / "huge.pgm"
+    file.write_bytes(b"P5 20000 20000 255 ")
+    with pytest.raises(UserError, match="more than 178,956,970 pixels"):
+        Picture.of(file)
+    with file.open("wb") as handle:
+        handle.truncate(2**29 + 1)
+    with pytest.raises(UserError, match="larger than 512 MB"):
+        Picture.of(file)

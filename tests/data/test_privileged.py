@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from project.data.formats import read_rows
 from project.data.privileged.context import build_lessons
 from project.data.privileged.facts import render
 from project.data.questions import question_formats
 from project.data.settings import DataSettings
 from project.data.splits import EMBEDDED_SETS, read_splits
 from project.errors import UserError
+from tests.data.samples import read
 from tests.helpers import SAMPLES, noise, privileged_profile, write_jsonl
 
 ASKED = "What color is the shape?"
@@ -18,7 +18,7 @@ REFERENCE = "Reference reasoning: Look at the fill.\nReference answer: red\n"
 
 def lessons(file, profile="hybrid", *overrides):
     profile = privileged_profile(profile, *overrides)
-    return build_lessons(read_rows(file, question_formats(profile.columns())), profile, seed=0)
+    return build_lessons(read(file, question_formats(profile.columns()), None), profile, seed=0)
 
 
 @pytest.fixture

@@ -32,6 +32,7 @@ VISION = {"parts": ["language_model", "vision_tower"]}
 CASES = {
     "hard negatives": ("embedding", 8, None, {}, {}),
     "gradcache, symmetric": ("embedding", 8, 2, {}, {"symmetric": True}),
+    "learned temperature": ("embedding", 8, 2, {}, {"learn_temperature": True, "matryoshka_dims": [8]}),
     "images on one rank, tower trained": ("embedding", 8, None, VISION, {}),
     "fewer rows than ranks": ("embedding", 1, None, {}, {}),
     "unequal completions": ("opsd", 8, 3, {}, {"beta": 0.5}),

@@ -14,7 +14,7 @@ _PATHS = re.compile(
 )
 _TEXTS = re.compile(
     r"task\.\w+_instruction|tracking\.experiment|privileged_profile\.providers\.\w+\.(text|labels\.\w+)"
-    r"|(query|document)_instruction|collator\.template|data\.sets\.[^.]+\.\w+_instruction"
+    r"|(query|document)_instruction|collator\.(image_)?template|data\.sets\.[^.]+\.\w+_instruction"
 )
 _ENTRY = re.compile(r"""(\s*(?:'[^']*'|"[^"]*")\s*|[^,]*)(?:,|\Z)""")
 """One entry of a list: quoted by hand, or up to the next comma."""

@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import hydra
@@ -19,10 +18,7 @@ from project import terminal
 from project.cli.arguments import for_hydra
 from project.errors import Stopped, UserError
 from project.runs import composition, quiet
-
-_PACKAGE = Path(__file__).parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
-"""A wheel has the configs inside the package, and a checkout has them at its top."""
+from project.settings import CONF
 
 
 def run_command(main: Callable[[DictConfig], Any], config_name: str) -> None:

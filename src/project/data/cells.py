@@ -1,14 +1,62 @@
-"""Cells to text, pictures and items."""
+"""Cells to text, lists and items."""
 
+import ast
+import json
 import math
 import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from project.data import limits
 from project.data.images import Picture
 from project.data.rows import Item
 from project.errors import UserError
+
+Record = dict[str, Any]
+Records = Iterator[tuple[int, Record | UserError]]
+"""Each row's number, and its cells or what is wrong with it."""
+
+_ENTRY = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|None)"""
+_NUMPY_LIST = re.compile(rf"\[{_ENTRY}(?:\s+{_ENTRY})+\]")
+
+
+class Flat(str):
+    """A cell of a CSV file, which can hold a list or an object only by spelling it out."""
+
+    __slots__ = ()
+
+
+class Number(float):
+    """A JSON number that remembers its spelling, so that 1.50 and 1e5 stay as they were written."""
+
+    def __init__(self, spelled: str | float) -> None:
+        self._spelled = str(spelled)
+
+    def __str__(self) -> str:
+        return self._spelled
+
+
+class Label(int):
+    """A class's number, which as text is its name."""
+
+    _name: str
+
+    def __new__(cls, number: int, name: str = "") -> Self:
+        label = super().__new__(cls, number)
+        label._name = name
+        return label
+
+    def __str__(self) -> str:
+        return self._name
+
+
+def column_name(written: str) -> str:
+    """Column names ignore case, and spaces or hyphens in place of underscores."""
+    return "_".join(unicodedata.normalize("NFC", written).lower().replace("-", " ").split())
 
 
 def is_absent(cell: Any) -> bool:
@@ -20,11 +68,31 @@ def is_absent(cell: Any) -> bool:
     )
 
 
+def unflattened(cell: Any) -> Any:
+    """The list or object that a CSV cell spells in JSON, Python or NumPy. Any other cell is left as it is."""
+    if not (isinstance(cell, Flat) and cell[:1] + cell[-1:] in ("[]", "{}")):
+        return cell
+    # Python would join the neighbouring strings of ['a' 'b'] into one.
+    python = (
+        f"[{','.join(re.findall(_ENTRY, cell))}]" if _NUMPY_LIST.fullmatch(cell) else re.sub(r"}\n +{", "},{", cell)
+    )
+    for parse, spelled in ((json.loads, cell), (ast.literal_eval, python)):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            value = parse(spelled)
+            entries = value if isinstance(value, list) else [value]
+            if all(isinstance(entry, str | list | dict | None) for entry in entries):  # "[1]" is a caption
+                return value
+    return cell
+
+
 def as_list(cell: Any) -> list[Any]:
+    cell = unflattened(cell)
     return [] if is_absent(cell) else cell if isinstance(cell, list) else [cell]
 
 
 def as_text(cell: Any, column: str) -> str:
+    """Accents are composed (NFC), since macOS stores them apart and the same word would be two."""
     if is_absent(cell):
         return ""
     if isinstance(cell, bool):
@@ -32,9 +100,12 @@ def as_text(cell: Any, column: str) -> str:
     if not isinstance(cell, str | int | float | Decimal):
         raise UserError(f"{column} holds a {type(cell).__name__}. It must be one piece of text.")
     try:
-        return str(cell).encode().decode()
+        encoded = str(cell).encode()
     except UnicodeError as error:
         raise UserError(f"{column} holds half of a Unicode surrogate pair. Remove it, or complete it.") from error
+    if len(encoded) > limits.ROW_BYTES:
+        raise UserError(limits.too_long())
+    return unicodedata.normalize("NFC", encoded.decode())
 
 
 def interleave(text: str, pictures: list[Picture], placeholder: re.Pattern[str] | None, column: str) -> Item:
@@ -47,43 +118,3 @@ def interleave(text: str, pictures: list[Picture], placeholder: re.Pattern[str] 
             f"{column} marks the place of {len(rest)} image(s), but {len(pictures)} are given. Make the two agree."
         )
     return Item.of(first, *(part for pair in zip(pictures, rest, strict=True) for part in pair))
-
-
-class Album:
-    """Turns image cells into pictures, reading each file once."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root.absolute()
-        self._seen: dict[str, Picture] = {}
-
-    def pictures(self, cell: Any, column: str) -> list[Picture]:
-        """A cell is a path, bytes, the {bytes, path} that `datasets` writes, or a list of those."""
-        found = []
-        for source in as_list(cell):
-            if isinstance(source, dict) and source.keys() & {"bytes", "path"}:
-                source = source.get("bytes") or source.get("path")
-            if isinstance(source, bytes):
-                found.append(Picture.of(source))
-            elif is_absent(source):
-                continue
-            elif isinstance(source, str):
-                found.append(self._from_file(source))
-            else:
-                raise UserError(f"{column} holds a {type(source).__name__}. It must be an image's path or bytes.")
-        return found
-
-    def _from_file(self, name: str) -> Picture:
-        if name not in self._seen:
-            self._seen[name] = Picture.of(self._locate(name))
-        return self._seen[name]
-
-    def _locate(self, name: str) -> Path:
-        if re.match(r"\s*(https?://|s3://|gs://|data:)", name):
-            raise UserError(f'image "{name[:80]}" is a URL, and URLs are not fetched. Save it, and give its path.')
-        for spelling in (name, name.strip().replace("\\", "/")):
-            try:
-                if (path := self._root / spelling).is_file():
-                    return path
-            except OSError:  # too long to be a path
-                break
-        raise UserError(f'image "{name[:200]}" not found under {self._root}. Fix the path, or set data.image_root.')

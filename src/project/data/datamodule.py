@@ -1,31 +1,53 @@
 """The order of training: which rows make up each optimiser step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic
 
 import numpy as np
 from lightning import LightningDataModule
 
-from project.data.formats import R
 from project.data.loader import Loader
+from project.data.mixing import batches_of
+from project.data.rows import R
+from project.data.store import places_by_set
 
 
 class Batches(Generic[R]):
     """The rows of a step follow from the seed and the step alone. An epoch's last batch may be short."""
 
-    def __init__(self, rows: Sequence[R], batch_size: int, seed: int, prepare: Callable[[Sequence[R]], Any]) -> None:
-        self._rows, self._batch_size, self._seed, self._prepare = rows, batch_size, seed, prepare
+    def __init__(
+        self,
+        rows: Sequence[R],
+        batch_size: int,
+        seed: int,
+        prepare: Callable[[Sequence[R]], Any],
+        weights: Mapping[str, float] | None = None,
+        *,
+        one_set_per_batch: bool = False,
+    ) -> None:
+        """Without `weights`, a set weighs as much as it has rows."""
+        sets = places_by_set(rows) if weights or one_set_per_batch else {"": np.arange(len(rows))}
+        shares = [weights[name] if weights else len(places) for name, places in sets.items()]
+        self._batches_of = partial(
+            batches_of,
+            sets=list(sets.values()),
+            weights=shares,
+            size=batch_size,
+            seed=seed,
+            one_set_each=one_set_per_batch,
+        )
+        self._rows, self._prepare = rows, prepare
         self._steps_per_epoch = math.ceil(len(rows) / batch_size)
-        self._epoch, self._order = -1, np.arange(0)
+        self._epoch, self._batches = -1, list[np.ndarray]()
 
     def rows(self, step: int) -> list[R]:
         """Steps count from 0."""
         epoch, position = divmod(step, self._steps_per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._rows))
-        start = position * self._batch_size
-        return [self._rows[index] for index in self._order[start : start + self._batch_size]]
+            self._epoch, self._batches = epoch, self._batches_of(epoch)
+        return [self._rows[place] for place in self._batches[position].tolist()]
 
     def __call__(self, step: int) -> Any:
         return self._prepare(self.rows(step))

@@ -8,10 +8,14 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from project.data import limits
 from project.errors import UserError
 
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""
+
+IMAGE_SUFFIX = r"\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|ppm|pgm)"
+"""A pattern for the names of pictures, where no column says what a file or a cell is."""
 
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _QUARTER_TURNS = {5, 6, 7, 8}  # the EXIF orientations that swap width and height
@@ -33,13 +37,18 @@ class Picture:
             if isinstance(source, Image.Image):
                 shown = _as_shown(source)
                 return cls(_digest(repr(shown.size).encode() + shown.tobytes()), shown.size, shown)
+            if (source.stat().st_size if isinstance(source, Path) else len(source)) > limits.IMAGE_BYTES:
+                raise UserError(limits.too_heavy(_name(source)))
             content = source.read_bytes() if isinstance(source, Path) else source
             with Image.open(io.BytesIO(content)) as image:
                 width, height = image.size
+                _refuse_floats(image)
                 turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
                 image.draft(None, (1, 1))  # a JPEG is then checked at an eighth of its size
                 image.load()
             return cls(_digest(content), (height, width) if turned else (width, height), source)
+        except UserError:
+            raise
         except _UNREADABLE as error:
             raise _unreadable(source, error) from error
 
@@ -67,13 +76,17 @@ class Picture:
 
 def _as_shown(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
-    if image.mode == "F":
-        raise ValueError("its pixels are floating-point numbers, which have no agreed range")
+    _refuse_floats(image)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to 255, which is nearly black
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _refuse_floats(image: Image.Image) -> None:
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers, which have no agreed range")
 
 
 def _digest(content: bytes) -> str:
@@ -87,5 +100,7 @@ def _name(source: Path | bytes | Image.Image) -> str:
 def _unreadable(source: Path | bytes | Image.Image, error: Exception) -> UserError:
     if isinstance(error, FileNotFoundError):
         return UserError(f"{_name(source)} not found. Check its path.")
+    if isinstance(error, Image.DecompressionBombError):
+        return UserError(f"{_name(source)} has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels. Shrink it.")
     cause = "not a known image format" if isinstance(error, Image.UnidentifiedImageError) else str(error)
     return UserError(f"{_name(source)} can't be read ({cause}). Replace it with a PNG or JPEG that opens.")

@@ -1,65 +1,44 @@
-"""The formats that pairs come in."""
+"""Pairs, from a record in any layout."""
 
-import re
-from dataclasses import dataclass
-from itertools import chain, zip_longest
-from typing import Any
+from collections.abc import Sequence, Set
+from functools import partial
 
-from project.data.cells import Album, as_list, as_text, interleave
-from project.data.formats import Format
+from project.data.album import Album
+from project.data.cells import Record
+from project.data.formats import Format, Formats, Place
+from project.data.layouts import KNOWN_COLUMNS, Layout, layout_of
 from project.data.rows import Item, Pair
-from project.data.tables import Record
 from project.errors import UserError
 
-Side = tuple[str, str]
-"""The names of a text column and of the image column that goes with it."""
+
+def filled(items: Sequence[Item], columns: Sequence[str]) -> list[Item]:
+    """Those that hold something, of which there must be one."""
+    if found := [item for item in items if item.parts]:
+        return found
+    empty = f"it has neither {columns[0]} nor {columns[1]}" if len(columns) > 1 else f"its {columns[0]} is empty"
+    raise UserError(f"{empty}. Fill it in, or remove the row.")
 
 
-@dataclass(frozen=True)
-class _Layout:
-    query: Side
-    positive: Side
-    negatives: tuple[Side, ...]
-    placeholder: re.Pattern[str] | None = None
-
-    def as_format(self, name: str) -> Format[Pair]:
-        return Format(name, self.query, (*self.query, *self.positive, *chain(*self.negatives)), self.read)
-
-    def read(self, record: Record, album: Album, origin: str) -> Pair:
-        query, positive = (self._required(record, side, album) for side in (self.query, self.positive))
-        negatives = [item for side in self.negatives for item in self._listed(record, side, album)]
-        return Pair(query, positive, tuple(negatives), origin)
-
-    def _required(self, record: Record, side: Side, album: Album) -> Item:
-        item = self._item(record.get(side[0]), record.get(side[1]), side, album)
-        if not item.parts:
-            raise UserError(f"it has neither {side[0]} nor {side[1]}. Fill one in, or remove the row.")
-        return item
-
-    def _listed(self, record: Record, side: Side, album: Album) -> list[Item]:
-        texts, images = as_list(record.get(side[0])), as_list(record.get(side[1]))
-        if texts and images and len(texts) != len(images):
-            raise UserError(
-                f"{side[0]} has {len(texts)} entries and {side[1]} has {len(images)}, but they pair by position. "
-                "Put null where a negative has no text or no image."
-            )
-        items = (self._item(text, image, side, album) for text, image in zip_longest(texts, images))
-        return [item for item in items if item.parts]
-
-    def _item(self, text: Any, image: Any, side: Side, album: Album) -> Item:
-        return interleave(as_text(text, side[0]), album.pictures(image, side[1]), self.placeholder, side[0])
+def _recognise(columns: Set[str], chosen: Set[str]) -> Format[Pair] | None:
+    layout = layout_of(columns, chosen)
+    if layout and columns & {*layout.query} and columns & {*layout.positive}:
+        return Format(layout.columns, partial(_read, layout))
+    return None
 
 
-PAIR_FORMATS = (
-    _Layout(
-        query=("query_text", "query_image"),
-        positive=("positive_text", "positive_image"),
-        negatives=(("negative_text", "negative_image"),),
-    ).as_format("our own"),
-    _Layout(
-        query=("qry", "qry_image_path"),
-        positive=("pos_text", "pos_image_path"),
-        negatives=(("neg_text", "neg_image_path"), ("hard_neg_text", "hard_neg_image_path")),
-        placeholder=re.compile(r"<\|image_\d+\|>\n?"),
-    ).as_format("MMEB-train's"),
+def _read(layout: Layout, record: Record, album: Album, place: Place) -> list[Pair]:
+    sides, told = layout.read(record, album), place.document_instruction
+    query = filled([sides.query], layout.query)[0].told(place.query_instruction)
+    negatives = tuple([item.told(told) for item in sides.negatives if item.parts])
+    return [
+        Pair(query, positive.told(told), negatives, place.origin, place.set_name, layout.own_candidates)
+        for positive in filled(sides.positives, layout.positive)
+    ]
+
+
+PAIR_FORMATS = Formats(
+    _recognise,
+    KNOWN_COLUMNS,
+    "A row needs a query and a positive. Check task=, or name the columns: data.columns.query_text=… or "
+    ".query_image=…, and data.columns.positive_text=… or .positive_image=….",
 )

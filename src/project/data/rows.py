@@ -2,18 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from project.data.images import Picture
+
+_JSON = json.JSONEncoder(sort_keys=True)
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """Text and pictures in reading order. Two items are equal when their text and their image content are."""
+    """Text and pictures in reading order. Two items are equal when text, image content and instruction are."""
 
     parts: tuple[str | Picture, ...]
+    instruction: str | None = None
+    """Its row's or its set's. With none, the model's own applies."""
+    _digest: str = field(default="", init=False, compare=False, repr=False)
 
     @classmethod
     def of(cls, *parts: str | Picture) -> "Item":
@@ -26,17 +30,34 @@ class Item:
                 joined.append(part)
         return cls(tuple(joined))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Several times faster than a dataclass's own way, and it is done for every row."""
+        return Item, (self.parts, self.instruction)
+
+    def told(self, instruction: str | None) -> "Item":
+        """With that instruction, unless it has one already."""
+        return self if instruction is None or self.instruction is not None else Item(self.parts, instruction)
+
     @property
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
     def pictures(self) -> tuple[Picture, ...]:
-        return tuple(part for part in self.parts if isinstance(part, Picture))
+        return tuple([part for part in self.parts if not isinstance(part, str)])
 
     @property
     def digest(self) -> str:
-        return digest_of([part if isinstance(part, str) else [part.digest] for part in self.parts])
+        """Of the parts alone."""
+        if not self._digest:
+            content = [part if isinstance(part, str) else [part.digest] for part in self.parts]
+            object.__setattr__(self, "_digest", digest_of(content))
+        return self._digest
+
+    @property
+    def key(self) -> int:
+        """Stands for the parts and the instruction, in an index."""
+        return key_of(self.digest if self.instruction is None else digest_of([self.digest, self.instruction]))
 
 
 class Row(Protocol):
@@ -47,6 +68,10 @@ class Row(Protocol):
         """The file and row, for messages."""
 
     @property
+    def set_name(self) -> str:
+        """Its name under `data.sets`, or nothing."""
+
+    @property
     def items(self) -> tuple[Item, ...]:
         """All that the model reads, starting with the item that asks."""
 
@@ -55,12 +80,21 @@ class Row(Protocol):
         """Changes whenever the row's content does."""
 
 
+R = TypeVar("R", bound=Row)
+
+
 @dataclass(frozen=True, slots=True)
 class Pair:
     query: Item
     positive: Item
     negatives: tuple[Item, ...] = ()
     origin: str = field(default="", compare=False)
+    set_name: str = ""
+    own_candidates: bool = False
+    """Whether the query is scored against this row's documents alone, and not against those of its whole set."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pair, (self.query, self.positive, self.negatives, self.origin, self.set_name, self.own_candidates)
 
     @property
     def items(self) -> tuple[Item, ...]:
@@ -68,14 +102,13 @@ class Pair:
 
     @property
     def digest(self) -> str:
-        return digest_of([item.digest for item in self.items])
+        return digest_of([self.own_candidates, *(item.key for item in self.items)])
 
 
 def digest_of(content: object) -> str:
     """A hash of JSON-like content that is the same in every process."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_JSON.encode(content).encode()).hexdigest()[:32]
 
 
-def fingerprint(rows: Iterable[Row]) -> str:
-    """Equal for the same rows in the same order, whatever file or format they came from."""
-    return digest_of([row.digest for row in rows])[:16]
+def key_of(digest: str) -> int:
+    return int(digest[:16], 16)

@@ -1,22 +1,25 @@
-"""Finding the train, validation and test rows, and cutting the missing ones from train."""
+"""Reading the rows that the `data` keys name: three splits for a run, or one for another command."""
 
-import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
-from project.data.formats import Format, R, read_rows
-from project.data.rows import Row, digest_of
-from project.data.settings import DataSettings
-from project.data.tables import READERS
+import numpy as np
+
+from project.data import cutting
+from project.data.checking import Checker
+from project.data.formats import Formats
+from project.data.problems import BadRow, Problems
+from project.data.rows import R
+from project.data.settings import ReadSettings, SetSettings
+from project.data.sources import open_source
+from project.data.store import Rows
+from project.data.tables import Table
 from project.errors import UserError
 
 EMBEDDED_SETS = Path(__file__).parent / "sets"
-_HELD_OUT_SHARE, _HELD_OUT_MOST = 0.1, 1000
-_STEMS = {"train": "train", "val": "val.*?", "test": "test"}
-_SHARD = r"-\d+-of-\d+(-[0-9a-f]+)?"
+_HELD_OUT = ("val", "test")
 
 
 @dataclass(frozen=True)
@@ -25,91 +28,89 @@ class Splits(Generic[R]):
     val: Sequence[R]
     test: Sequence[R]
     cut: tuple[str, ...] = ()
-    """The splits that had no file of their own."""
+    """The splits that were cut from train, in one set or more."""
+    skipped: Sequence[BadRow] = ()
 
     def named(self) -> dict[str, Sequence[R]]:
         return {"train": self.train, "val": self.val, "test": self.test}
 
 
-def read_splits(data: DataSettings, formats: Sequence[Format[R]]) -> Splits[R]:
-    rows = {
-        split: [row for file in files for row in read_rows(file, formats, data.image_root, data.max_rows)]
-        for split, files in _find_files(data).items()
-    }
-    missing = tuple(split for split in ("val", "test") if not rows[split])
+@dataclass(frozen=True)
+class Split(Generic[R]):
+    rows: Sequence[R]
+    skipped: Sequence[BadRow] = ()
+
+
+def read_splits(data: ReadSettings, formats: Formats[R]) -> Splits[R]:
+    """Splits that a set lacks are cut from its training rows."""
+    found, skipped = _read(data, formats, _all_splits)
+    train = Rows.joined([splits["train"] for splits in found])
+    missing = {split: [number for number, of in enumerate(found) if split not in of] for split in _HELD_OUT}
+    missing = {split: sets for split, sets in missing.items() if sets}
     if missing:
-        rows.update(_cut(rows["train"], missing, data.path))
-    return Splits(rows["train"], rows["val"], rows["test"], missing)
+        sets = np.repeat(np.arange(len(found)), [len(splits["train"]) for splits in found])
+        fate = cutting.cut(train, sets, missing, [str(source.path) for source in data.sources().values()])
+        for mark, (split, lacking) in enumerate(missing.items(), 1):
+            for number in lacking:
+                found[number][split] = train[(fate == mark) & (sets == number)]
+        train = train[fate == 0]
+    val, test = (Rows.joined([splits[split] for splits in found]) for split in _HELD_OUT)
+    return Splits(train, val, test, tuple(missing), skipped)
 
 
-def _find_files(data: DataSettings) -> dict[str, list[Path]]:
+def read_test(data: ReadSettings, formats: Formats[R]) -> Split[R]:
+    """Of each set: the split that `data.split` names, else its `test` file, its test split, or all of it."""
+
+    def tables(source: SetSettings) -> dict[str, list[Table]]:
+        if source.test and not source.split:
+            return {"": open_source(source.test).tables_or_all("test")}
+        return {"": _one_split(source, "test")}
+
+    return _joined(*_read(data, formats, tables))
+
+
+def read_train(data: ReadSettings, formats: Formats[R]) -> Split[R]:
+    """All the training rows of each set, with none held out."""
+    return _joined(*_read(data, formats, lambda source: {"": _one_split(source, "train")}))
+
+
+def _read(
+    data: ReadSettings, formats: Formats[R], tables_of: Callable[[SetSettings], dict[str, list[Table]]]
+) -> tuple[list[dict[str, Rows[R]]], list[BadRow]]:
+    sources = data.sources()
+    for name, source in sources.items():
+        _check_paths(source, f"data.sets.{name}" if name else "data")
+    tables = {name: tables_of(source) for name, source in sources.items()}
+    problems = Problems(skip=data.on_error == "skip")
+    checker = Checker(formats, problems, fetch_urls=data.fetch_urls)
+    found = []
+    for name, source in sources.items():
+        found.append({split: checker.read(shards, source, name) for split, shards in tables[name].items()})
+        checker.check_found(source.columns)
+    return found, problems.skipped
+
+
+def _joined(found: Sequence[dict[str, Rows[R]]], skipped: Sequence[BadRow]) -> Split[R]:
+    return Split(Rows.joined([splits[""] for splits in found]), skipped)
+
+
+def _check_paths(source: SetSettings, prefix: str) -> None:
     for key in ("path", "val", "test", "image_root"):
-        if (path := getattr(data, key)) and not path.exists():
-            raise UserError(f"data.{key}: {path} does not exist. Check the path.")
-    files = {"train": _files_of(data.path, "train", required=True)}
-    for split, given in (("val", data.val), ("test", data.test)):
+        if (path := getattr(source, key)) and path.is_absolute() and not path.exists():
+            raise UserError(f"{prefix}.{key}: {path} does not exist. Check the path.")
+
+
+def _one_split(source: SetSettings, usual: str) -> list[Table]:
+    opened = open_source(source.path, source.subset, source.split)
+    return opened.tables(source.split) if source.split else opened.tables_or_all(usual)
+
+
+def _all_splits(source: SetSettings) -> dict[str, list[Table]]:
+    opened = open_source(source.path, source.subset, source.split)
+    tables = {"train": opened.tables(source.split) if source.split else opened.tables_or_all("train")}
+    for split, given in (("val", source.val), ("test", source.test)):
         if given:
-            files[split] = _files_of(given, split, required=True)
-        else:
-            files[split] = _files_of(data.path, split, required=False) if data.path.is_dir() else []
-    return files
-
-
-def _files_of(path: Path, split: str, *, required: bool) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    named = re.compile(f"{_STEMS[split]}({_SHARD})?", re.IGNORECASE)
-    found = sorted(file for file in path.iterdir() if file.is_file() and file.suffix and named.fullmatch(file.stem))
-    # A split in a form that we can't read must end in that error, not in a silent cut from train.
-    files = [file for file in found if file.suffix.lower() in READERS] or found
-    if len({re.sub(_SHARD, "", file.name) for file in files}) > 1:
-        key = "path" if split == "train" else split
-        names = ", ".join(file.name for file in files)
-        raise UserError(f"{path} has several {split} files ({names}). Keep one, or name one with data.{key}.")
-    if required and not files:
-        raise UserError(f"{path} has no {split}.jsonl or {split}.parquet. Add one, or name the file itself.")
-    return files
-
-
-def _cut(rows: Sequence[R], splits: Sequence[str], path: Path) -> dict[str, list[R]]:
-    """The cut depends on content alone, so that runs with different seeds are scored on the same rows."""
-    groups = _groups(rows)
-    if len(groups) <= len(splits):
-        raise UserError(
-            f"{path} has {len(groups)} different queries, too few to cut {' and '.join(splits)} rows from. "
-            "Add rows, or set data.val and data.test."
-        )
-    wanted = min(max(1, round(len(rows) * _HELD_OUT_SHARE)), _HELD_OUT_MOST)
-    held_out: dict[int, str] = {}
-    for split in splits:
-        free = [group for group in groups if group[0] not in held_out]
-        taken: list[int] = []
-        for group in free:
-            if len(taken) + len(group) <= wanted:
-                taken += group
-        smallest = min(free, key=len)
-        held_out.update(dict.fromkeys(taken or smallest, split))
-    return {
-        split: [row for index, row in enumerate(rows) if held_out.get(index, "train") == split]
-        for split in ("train", *splits)
-    }
-
-
-def _groups(rows: Sequence[Row]) -> list[list[int]]:
-    """Rows that must stay together, because their queries share an image or, having none, their text."""
-    leader: dict[str, str] = {}
-
-    def find(key: str) -> str:
-        while leader.setdefault(key, key) != key:
-            leader[key] = leader.setdefault(leader[key], leader[key])
-            key = leader[key]
-        return key
-
-    keys = [[picture.digest for picture in row.items[0].pictures] or [row.items[0].digest] for row in rows]
-    for shared in keys:
-        roots = {find(key) for key in shared}
-        leader.update(dict.fromkeys(roots, min(roots)))
-    groups = defaultdict(list)
-    for index, shared in enumerate(keys):
-        groups[find(shared[0])].append(index)
-    return [groups[root] for root in sorted(groups, key=digest_of)]
+            tables[split] = open_source(given).tables_or_all(split)
+        elif opened.find(split) not in (None, opened.find(source.split or "train")):
+            tables[split] = opened.tables(split)
+    return tables

@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from project.folders import MODEL_INDEX, MODEL_WEIGHTS
 from project.models import hardware, weights
 from project.models.attributes import follow
 from project.models.backbone import Backbone
@@ -18,7 +19,7 @@ from project.models.choice import Choice
 from project.models.dual import checkpoint_folder
 from project.models.loading import load_backbone
 
-_WEIGHTS, _INDEX, _MTP_SHARD = "model.safetensors", "model.safetensors.index.json", "model-mtp.safetensors"
+_MTP_SHARD = "model-mtp.safetensors"
 
 
 def save_standalone(choice: Choice, dtype: torch.dtype, folder: Path) -> Backbone:
@@ -59,8 +60,8 @@ def _dropped_on_load(backbone: Backbone) -> dict[str, Tensor]:
         found = re.match(rf"{re.escape(mtp.prefix)}\.(\d*)", name)
         return found is not None and (first is None or int(found[1] or -1) >= first)
 
-    index = backbone.source.json(_INDEX)
-    shards = {file for name, file in index["weight_map"].items() if is_mtp(name)} if index else {_WEIGHTS}
+    index = backbone.source.json(MODEL_INDEX)
+    shards = {file for name, file in index["weight_map"].items() if is_mtp(name)} if index else {MODEL_WEIGHTS}
     tensors: dict[str, Tensor] = {}
     for file in filter(None, map(backbone.source.file, sorted(shards))):
         with safe_open(file, "pt") as shard:
@@ -71,10 +72,10 @@ def _dropped_on_load(backbone: Backbone) -> dict[str, Tensor]:
 def _add_shard(folder: Path, tensors: dict[str, Tensor]) -> None:
     if not tensors:
         return
-    if (folder / _INDEX).exists():
-        index: dict[str, Any] = json.loads((folder / _INDEX).read_bytes())
+    if (folder / MODEL_INDEX).exists():
+        index: dict[str, Any] = json.loads((folder / MODEL_INDEX).read_bytes())
     else:  # beside a file of that name, transformers would not look at the index
-        main = (folder / _WEIGHTS).rename(folder / "model-main.safetensors")
+        main = (folder / MODEL_WEIGHTS).rename(folder / "model-main.safetensors")
         with safe_open(main, "pt") as shard:
             index = {
                 "metadata": {"total_size": main.stat().st_size},
@@ -83,4 +84,4 @@ def _add_shard(folder: Path, tensors: dict[str, Tensor]) -> None:
     weights.save_tensors(tensors, folder / _MTP_SHARD)
     index["weight_map"] |= dict.fromkeys(tensors, _MTP_SHARD)
     index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
-    (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+    (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")

@@ -8,24 +8,21 @@ from typing import Any
 from pydantic import InstanceOf, PositiveInt
 
 from project import folders, terminal
-from project.data.formats import read_rows
-from project.data.questions import question_formats
-from project.data.tables import read_records
+from project.data.cells import column_name
+from project.data.entries import read_prompts
+from project.data.settings import InputSettings
 from project.errors import UserError
 from project.models.choice import Choice
 from project.models.settings import DtypeName
 from project.runs import quiet
-from project.settings import Settings
 from project.tasks.opsd.answers import extract
 
 _ADDED = ("completion", "prediction")
 
 
-class GenerateConfig(Settings):
+class GenerateConfig(InputSettings):
     choice: InstanceOf[Choice]
-    input: Path
     output: Path
-    image_root: Path | None
     max_new_tokens: PositiveInt | None
     dtype: DtypeName | None
 
@@ -34,9 +31,8 @@ def answer_file(config: GenerateConfig) -> int:
     """Writes each input row with its answer, in order, and returns how many there were."""
     if config.output.suffix != ".jsonl" or config.output.resolve() == config.input.resolve():
         raise UserError(f"output is {config.output}. It must be a .jsonl file other than the input.")
-    questions = read_rows(config.input, question_formats(), config.image_root)
-    records: list[Any] = [record for _, record in read_records(config.input)]
-    if taken := [name for name in _ADDED if any(name in record for record in records)]:
+    entries = read_prompts(config)
+    if taken := [name for name in {name for entry in entries for name in entry.record} if column_name(name) in _ADDED]:
         raise UserError(f"{config.input} has a column {taken[0]}, which the answers would replace. Rename it.")
     manifest = config.choice.manifest
     assert manifest.max_new_tokens
@@ -49,10 +45,10 @@ def answer_file(config: GenerateConfig) -> int:
         quiet.silence_libraries()
         backbone = load_backbone(config.choice, None, config.dtype)
     limit = config.max_new_tokens or manifest.max_new_tokens
-    completions = answer(backbone, [question.prompt for question in questions], limit)
+    completions = answer(backbone, [entry.item for entry in entries], limit)
     rows = (
-        record | dict(zip(_ADDED, (each.text, extract(each.text)), strict=True))
-        for record, each in zip(records, completions, strict=True)
+        entry.record | dict(zip(_ADDED, (each.text, extract(each.text)), strict=True))
+        for entry, each in zip(entries, completions, strict=True)
     )
     folders.write_text(
         config.output, "".join(json.dumps(row, ensure_ascii=False, default=_json) + "\n" for row in rows)

@@ -1,5 +1,7 @@
-"""Ways in which the model saw less than the user gave it."""
+"""Ways in which the model saw less than the user gave it, or its scores say less than they seem to."""
 
+from project.data.cutting import overlap
+from project.runs.reading import tell_skipped
 from project.runs.run import Run
 from project.tasks import ranks
 
@@ -7,10 +9,15 @@ _HEAVY = 3
 """Shrinking each side by this factor or more loses small print and fine detail."""
 _MANY = 0.1
 _FEW_ROWS = 20
+_SAMPLE = 10_000
+"""The rows of a split whose images are looked at."""
+SKIPPED = "skipped.json"
 
 
 def before_training(run: Run) -> list[str]:
-    cautions = _shrunk_images(run)
+    cautions = [*_shrunk_images(run), *_overlaps(run)]
+    if run.splits.skipped:
+        cautions.append(f"{tell_skipped(run.splits.skipped)} {SKIPPED} in the run's folder lists them all.")
     if len(run.splits.val) < _FEW_ROWS:
         cautions.append(
             f"The validation split has {len(run.splits.val)} row(s), too few to tell checkpoints apart, so the scores "
@@ -30,8 +37,20 @@ def cut_text(run: Run) -> list[str]:
     return [f"The text of {len(cut)} item(s) was cut to fit {limit} tokens. Raise collator.max_length."] if cut else []
 
 
+def _overlaps(run: Run) -> list[str]:
+    cautions = []
+    for name, rows in (("validation", run.splits.val), ("test", run.splits.test)):
+        shared, same = overlap(run.splits.train, rows)
+        if shared:
+            cautions.append(
+                f"{shared} of {len(rows)} {name} rows have a query whose image (or, with none, whose text) is in train "
+                f"too, and {same} are the very same row, so {name} scores may be too high. Take them out of one split."
+            )
+    return cautions
+
+
 def _shrunk_images(run: Run) -> list[str]:
-    rows = (row for split in run.splits.named().values() for row in split)
+    rows = (row for split in run.splits.named().values() for row in split[:: 1 + len(split) // _SAMPLE])
     pictures = {picture for row in rows for item in row.items for picture in item.pictures}
     if not pictures:
         return []

@@ -41,11 +41,11 @@ def run_config(composed: DictConfig) -> RunConfig:
             "and they differ. Give one of them."
         )
     choices["merge"] = choices["merge_strategy"]
-    if not OmegaConf.is_interpolation(composed.data, "path") and composed.data.get("path") is None:
+    if not (OmegaConf.is_interpolation(composed.data, "path") or composed.data.sets) and composed.data.path is None:
         choices["demo"] = f"{composed.task.name}_demo"
         composed = hydra.compose(job.job.config_name, [*given, f"{DEMO}={choices['demo']}"])
     values = _plain(composed)
-    if values["data"]["path"] is None:
+    if values["data"]["path"] is None and not values["data"]["sets"]:
         raise UserError("data.path is null. Give it a file or a folder, or leave it out to run the demo.")
     settled = choosing.settle(_asked(values), values["task"]["name"])
     if values["model"] is not None or choices["backbone"] == "auto":

@@ -1,13 +1,20 @@
-"""A run's rows, read and checked before torch loads."""
+"""A command's rows, read and checked before torch loads."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from project import terminal
 from project.data.pairs import PAIR_FORMATS
 from project.data.privileged.context import Lesson, build_lessons
+from project.data.privileged.settings import PrivilegedProfile
+from project.data.problems import BadRow, Problems
 from project.data.questions import question_formats
-from project.data.rows import Pair
-from project.data.splits import Splits, read_splits
+from project.data.rows import Pair, Row
+from project.data.settings import ReadSettings
+from project.data.splits import Split, Splits, read_splits, read_test
+from project.data.store import index_of, places_by_set
 from project.errors import UserError
 from project.functions import UserFunction
 from project.runs.config import RunConfig
@@ -18,24 +25,45 @@ def read_data(config: RunConfig) -> Splits[Any]:
     task = config.task
     splits: Splits[Any] = _lessons(config, task) if isinstance(task, OpsdSettings) else _pairs(config)
     if not config.model_profile.vision_tower:
-        for row in (row for rows in splits.named().values() for row in rows):
-            if any(item.pictures for item in row.items):
-                raise UserError(
-                    f"{row.origin} has an image, and {config.backbone.path} reads text only. "
-                    "Set data.path to rows without images, or choose a backbone that sees."
-                )
+        for rows in splits.named().values():
+            refuse_images(rows, config.backbone.path)
     return splits
+
+
+def read_for_scoring(data: ReadSettings, task: str) -> Split[Any]:
+    """One split, as the task's scoring takes it: pairs, or lessons with no privileged context."""
+    if task != "opsd":
+        return read_test(data, PAIR_FORMATS)
+    _refuse_instructions(data)
+    questions = read_test(data, question_formats())
+    return Split(build_lessons(questions.rows, PrivilegedProfile(use_teacher_prompt=False), 0), questions.skipped)
+
+
+def refuse_images(rows: Sequence[Row], model: str) -> None:
+    """For a model that reads text only."""
+    if len(places := np.flatnonzero(index_of(rows)["pictures"])):
+        raise UserError(
+            f"{rows[int(places[0])].origin} has an image, and {model} reads text only. "
+            "Set data.path to rows without images, or choose a backbone that sees."
+        )
+
+
+def tell_skipped(skipped: Sequence[BadRow]) -> str:
+    return f"{len(skipped)} bad row(s) were left out. The first is {skipped[0].origin}: {skipped[0].cause}"
 
 
 def _pairs(config: RunConfig) -> Splits[Pair]:
     splits = read_splits(config.data, PAIR_FORMATS)
-    documents = {item for pair in splits.train for item in pair.items[1:]}
-    alone = config.data.batch_size == 1 and not any(pair.negatives for pair in splits.train)
-    if alone or len(documents) < 2:
-        raise UserError(
-            "No query would ever meet a negative, so nothing could be learned. Use data.batch_size=2 or more with "
-            "rows whose positives differ, or add hard negatives."
-        )
+    index = index_of(splits.train)
+    apart = places_by_set(splits.train) if config.data.one_set_per_batch else {"": np.arange(len(index))}
+    for name, places in apart.items():
+        meets_others = config.data.batch_size > 1 and np.ptp(index["second"][places]) > 0
+        with_negatives = (splits.train[int(place)] for place in places[index["items"][places] > 2])
+        if not (meets_others or any({*pair.negatives} - {pair.positive} for pair in with_negatives)):
+            raise UserError(
+                f"No query{f' of data.sets.{name}' * bool(name)} would ever meet a negative, so nothing could be "
+                "learned. Use data.batch_size=2 or more with rows whose positives differ, or add hard negatives."
+            )
     return splits
 
 
@@ -44,15 +72,27 @@ def _lessons(config: RunConfig, task: OpsdSettings) -> Splits[Lesson]:
     assert profile is not None
     if task.scorer not in SCORERS:
         UserFunction(task.scorer)
+    _refuse_instructions(config.data)
     questions = read_splits(config.data, question_formats(profile.columns()))
-    for split, rows in questions.named().items():
-        unanswered = [question for question in rows if not question.answers]
-        if unanswered and split == "train" and task.rollouts == "wrong":
+    problems = Problems(config.data.on_error == "skip", list(questions.skipped))
+    lessons = {split: build_lessons(rows, profile, config.seed, problems) for split, rows in questions.named().items()}
+    for split, rows in lessons.items():
+        if split == "train" and task.rollouts != "wrong":
+            continue
+        unanswered = [place for place, lesson in enumerate(rows) if not lesson.question.answers]
+        if unanswered and split == "train":
             raise UserError(
-                f"{unanswered[0].origin} has no answer ({len(unanswered)} such rows), so task.rollouts=wrong can't "
-                "tell whether a rollout is wrong. Add the answers, or set task.rollouts=all."
+                f"{rows[unanswered[0]].origin} has no answer ({len(unanswered)} such rows), so task.rollouts=wrong "
+                "can't tell whether a rollout is wrong. Add the answers, or set task.rollouts=all."
             )
-        if 0 < len(unanswered) < len(rows) and split != "train":
+        if 0 < len(unanswered) < len(rows):
             terminal.say(f"{len(unanswered)} of {len(rows)} {split} rows have no answer; accuracy is over the rest.")
-    lessons = {split: build_lessons(rows, profile, config.seed) for split, rows in questions.named().items()}
-    return Splits(lessons["train"], lessons["val"], lessons["test"], questions.cut)
+    return Splits(lessons["train"], lessons["val"], lessons["test"], questions.cut, problems.skipped)
+
+
+def _refuse_instructions(data: ReadSettings) -> None:
+    for name, each in data.sets.items():
+        if (each.query_instruction, each.document_instruction) != (None, None):
+            raise UserError(
+                f"data.sets.{name} has an instruction, which task=opsd has no use for. Put it in the prompts."
+            )

@@ -20,7 +20,7 @@ from project.runs.result import Figures
 from project.runs.run import Run, nan_as_null
 from project.runs.state import State
 from project.runs.tracking import Tracker, status_after
-from project.runs.training import _digests as digests_of
+from project.runs.training import digests_of
 
 
 class Rescorer:

@@ -1,5 +1,6 @@
 """What may differ when a run is carried on."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,14 +12,15 @@ from project.tasks.opsd.settings import SELF_TEACHERS
 _MAY_CHANGE = {
     *("trainer.devices", "trainer.num_nodes", "trainer.checkpoint_minutes", "data.chunk_size", "data.workers"),
     *("tracking.uri", "tracking.experiment"),
-    *("data.path", "data.val", "data.test", "data.image_root", "backbone.path", "backbone.feature_cache_dir"),
-    "model",
+    *("model", "backbone.path", "backbone.feature_cache_dir"),
 }
+_DATA_PATH = re.compile(r"data\.(sets\.[^.]+\.)?(path|val|test|image_root)")
 
 
 def check_settings(saved: RunConfig, config: RunConfig, run: Path) -> None:
     before, after = saved.flat(), config.flat()
     changed = [key for key in before | after if before.get(key) != after.get(key) and key not in _MAY_CHANGE]
+    changed = [key for key in changed if not _DATA_PATH.fullmatch(key)]
     if "task.teacher" in changed and not {before.get("task.teacher"), after.get("task.teacher")} & {*SELF_TEACHERS}:
         changed.remove("task.teacher")  # a moved path
     if changed:

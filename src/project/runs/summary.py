@@ -33,7 +33,7 @@ def announce(config: RunConfig, splits: Splits[Any], folder: Path) -> None:
         "run": config.name,
         "model": f"{config.backbone.path}{size}",
         "tuning": f"{tuned} {', '.join(lora.parts)}",
-        "data": f"{shown(config.data.path)}: {sizes}",
+        "data": f"{shown(config.data.path) if config.data.path else ', '.join(config.data.sets)}: {sizes}",
         "steps": f"{schedule.count_steps(config, rows)} of {min(rows, config.data.batch_size)} rows, "
         f"lr {config.optimizer.lr:g}, {len(schedule.validation_steps(config, rows))} validations",
         "merge": "none" if strategy == "none" else f"{strategy} of {among} top {config.merge.top_k}",

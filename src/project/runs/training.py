@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from lightning import Trainer
 
-from project import terminal
+from project import folders, terminal
 from project.data.datamodule import Batches, DataModule
-from project.data.rows import digest_of, fingerprint
+from project.data.store import digest_of_fields, fingerprint
 from project.errors import UserError, is_out_of_memory
 from project.models import hardware
 from project.runs import cautions, quiet, resume, schedule, summary
@@ -37,7 +37,7 @@ def train(config: RunConfig, folder: Path, inputs: Inputs, place: Placement, ear
     dtype = getattr(torch, name) if name else ranks.gather(hardware.fastest_dtype(device))[0]
     with terminal.progress("Loading the model", None):
         tuner = build_tuner(config, inputs, device, dtype)
-    manifest, digests = manifest_of(config, tuner), _digests(inputs, tuner)
+    manifest, digests = manifest_of(config, tuner), digests_of(inputs, tuner)
     if earlier:
         resume.check_contents(earlier, digests, folder)
     ranks.gather(None)  # every rank has read the folder as it was
@@ -63,11 +63,16 @@ def train(config: RunConfig, folder: Path, inputs: Inputs, place: Placement, ear
     return result
 
 
-def _digests(inputs: Inputs, tuner: Tuner) -> dict[str, str]:
+def digests_of(inputs: Inputs, tuner: Tuner) -> dict[str, str]:
     data = {
-        f"the {name} split": digest_of([[row.digest, *(item.digest for item in row.items)] for row in rows])
+        f"the {name} split": digest_of_fields(rows, "digest", "second", "set")
         for name, rows in inputs.splits.named().items()
     }
+    if any(other != data for other in ranks.gather(data)):
+        raise UserError(
+            "The ranks have read different rows. Check that every node sees the same files, and that every image can "
+            "be read or fetched from each."
+        )
     models = zip(("backbone.path", "task.teacher"), tuner.backbones(), strict=False)
     return data | {key: backbone.signature for key, backbone in models}
 
@@ -84,6 +89,8 @@ def _describe(run: Run) -> None:
     total = sum(weight.numel() for weight in run.tuner.backbone.parameters())
     devices = f"{ranks.count()} × " * (ranks.count() > 1) + run.tuner.backbone.device.type
     summary.fact("device", f"{devices}, {run.manifest.dtype}; {trained:,} of {total:,} weights trained")
+    if run.splits.skipped:
+        folders.write_json(run.folder / cautions.SKIPPED, {"rows": [row._asdict() for row in run.splits.skipped]})
     for caution in cautions.before_training(run):
         terminal.warn(caution)
     terminal.say()
@@ -112,7 +119,8 @@ def _fit(run: Run, device: torch.device, place: Placement) -> Result:
         enable_model_summary=False,
         default_root_dir=run.folder,
     )
-    batches = Batches(run.splits.train, plan.batch_size, plan.seed, tuner.preparer())
+    weights, apart = run.config.data.weights, run.config.data.one_set_per_batch
+    batches = Batches(run.splits.train, plan.batch_size, plan.seed, tuner.preparer(), weights, one_set_per_batch=apart)
     try:
         trainer.fit(tuner, datamodule=DataModule(batches, range(tuner.step, plan.steps), plan.workers))
     except (RuntimeError, MemoryError) as error:

@@ -116,6 +116,11 @@ class Tuner(LightningModule, ABC):
         """The one that is trained, and any other that the task runs."""
         return [module for module in self.children() if isinstance(module, Backbone)]
 
+    def train_too(self, name: str, weight: torch.nn.Parameter) -> None:
+        """Syncs, clips and steps a weight of the loss with the model's, without decay. `extra_state` must have it."""
+        self.weights[name] = weight
+        self.optimizer.add_param_group({"params": [weight], "weight_decay": 0.0, "share": 1.0})
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer
 

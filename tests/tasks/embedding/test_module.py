@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -146,3 +148,33 @@ def test_a_loss_that_is_not_finite_stops_before_the_weights_change(backbone_of):
     with pytest.raises(UserError, match=r"(?s)Step 1 gave a loss of nan.*pairs.jsonl, row 7"):
         tuner.training_step(tuner.preparer()([Pair(Q, A, (B,), "pairs.jsonl, row 7")]), 0)
     assert all(weight.isfinite().all() for weight in tuner.weights.values())
+
+
+def test_a_rows_own_instruction_replaces_the_runs_and_makes_it_another_query(backbone_of):
+    backbone, rows = add_lora(backbone_of()), [Pair(Q.told("Colour?"), A.told("")), Pair(Q.told("Form?"), E.told(""))]
+    losses = [by_hand(backbone, [(Q, A, [E])], ("Colour?", "")), by_hand(backbone, [(Q, E, [A])], ("Form?", ""))]
+    assert step(tuner_of(backbone, rows), rows)[0] == pytest.approx(sum(losses).item() / 2, rel=1e-5)
+
+
+def test_a_positive_under_another_instruction_is_no_negative(backbone_of):
+    rows = [Pair(Q, A), Pair(R, A.told("Other."))]
+    assert step(tuner_of(add_lora(backbone_of()), rows), rows)[0] == 0
+
+
+def test_every_loss_option_changes_the_loss_and_gradcache_keeps_its_gradient(backbone_of):
+    backbone = add_lora(backbone_of())
+    options = {"hardness": 9, "false_negative_margin": 0, "matryoshka_dims": [8]}
+    losses = [step(tuner_of(backbone, **each))[0] for each in [{}, *({key: options[key]} for key in options)]]
+    assert len({round(loss, 4) for loss in losses}) == 4
+    whole, cached = (
+        step(tuner_of(backbone, chunk_size=size, learn_temperature=True, **options))[1] for size in (None, 1)
+    )
+    assert relative_error(cached, whole) < 1e-5
+    with pytest.raises(UserError, match="matryoshka_dims has 64, but .* 32"):
+        tuner_of(backbone, matryoshka_dims=[64])
+
+
+def test_the_temperatures_gradient_is_the_slope_of_the_loss(backbone_of):
+    backbone = add_lora(backbone_of())
+    colder, hotter = (step(tuner_of(backbone, temperature=0.1 * math.exp(shift)))[0] for shift in (-0.01, 0.01))
+    assert step(tuner_of(backbone, learn_temperature=True))[1][-1] == pytest.approx((colder - hotter) / 0.02, rel=1e-2)

@@ -1,15 +1,16 @@
 """Building each row's teacher turn, once, from the profile's providers."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from project.data.formats import refuse_rows
 from project.data.images import Picture
 from project.data.privileged import facts, regions
 from project.data.privileged.settings import Columns, Crop, Function, PrivilegedProfile, Provider, Text
+from project.data.problems import Problems
 from project.data.questions import FACT_COLUMNS, Question
 from project.data.rows import Item, digest_of
+from project.data.store import Rows
 from project.errors import UserError
 from project.functions import UserFunction
 
@@ -38,6 +39,10 @@ class Lesson:
         return self.question.origin
 
     @property
+    def set_name(self) -> str:
+        return self.question.set_name
+
+    @property
     def items(self) -> tuple[Item, ...]:
         return (self.question.prompt, self.teacher)
 
@@ -54,21 +59,29 @@ class Lesson:
         return seen.text[len(asked) :].lstrip("\n")[: len(self.context.text)]
 
 
-def build_lessons(questions: Sequence[Question], profile: PrivilegedProfile, seed: int) -> list[Lesson]:
-    providers, contexts, problems = profile.active(), [], []
+def build_lessons(
+    questions: Iterable[Question], profile: PrivilegedProfile, seed: int, problems: Problems | None = None
+) -> Rows[Lesson]:
+    providers, problems = profile.active(), problems or Problems()
     functions = {each.function: UserFunction(each.function) for each in providers if isinstance(each, Function)}
-    for question in questions:
-        context = Context()
-        try:
-            for provider in providers:
-                context = _add(context, provider, question, profile, functions)
-        except UserError as error:
-            problems.append(f"{question.origin}: {error}")
-        contexts.append(context)
-    refuse_rows(problems)
-    if profile.shuffle:
-        contexts = _deranged(contexts, seed)
-    return [_lesson(question, context, profile) for question, context in zip(questions, contexts, strict=True)]
+
+    def good() -> Iterator[Lesson]:
+        for question in questions:
+            context = Context()
+            try:
+                for provider in providers:
+                    context = _add(context, provider, question, profile, functions)
+            except UserError as error:
+                problems.add(question.origin, error)
+            else:
+                yield _lesson(question, context, profile)
+
+    lessons = Rows.of(good())
+    problems.settle(len(lessons))
+    if not profile.shuffle:
+        return lessons
+    donors = zip(lessons, _deranged(len(lessons), seed), strict=True)
+    return Rows.of(_lesson(lesson.question, lessons[donor].context, profile) for lesson, donor in donors)
 
 
 def _add(
@@ -119,9 +132,11 @@ def _lesson(question: Question, context: Context, profile: PrivilegedProfile) ->
     return Lesson(question, Item.of(*parts), context)
 
 
-def _deranged(contexts: Sequence[Context], seed: int) -> list[Context]:
+def _deranged(count: int, seed: int) -> list[int]:
     """Each row gets the context of the next in a random cycle, and so never its own."""
-    cycle = list(range(len(contexts)))
+    cycle = list(range(count))
     random.Random(digest_of(seed)).shuffle(cycle)
-    donor = dict(zip(cycle, [*cycle[1:], cycle[0]], strict=True))
-    return [contexts[donor[index]] for index in range(len(contexts))]
+    donors = [0] * count
+    for place, row in enumerate(cycle):
+        donors[row] = cycle[(place + 1) % count]
+    return donors

@@ -25,12 +25,14 @@ def backward(
     *,
     scale: Callable[[Tensor], Tensor],
     keep_graph: bool,
+    loss_weights: Sequence[Tensor] = (),
 ) -> Tensor:
     """Returns `losses_of(embeddings)`, and adds this rank's share of the gradient of their scaled sum to the weights.
 
     `embeddings` starts as zeros. Every rank computes the whole loss on all ranks' embeddings, and carries the gradient
     back through its own chunks, so the shares add up to the gradient of one process. Without `keep_graph` each chunk is
-    embedded a second time, with the same dropout.
+    embedded a second time, with the same dropout. The gradient of `loss_weights`, which the loss itself uses, is the
+    first rank's share alone.
     """
     seeds = torch.randint(2**62, (len(chunks),)).tolist()
 
@@ -43,7 +45,9 @@ def backward(
     for chunk, part in zip(chunks, parts, strict=True):
         embeddings[chunk.places] = part.detach()
     losses = losses_of(ranks.add_up(embeddings).requires_grad_())
-    (gradient,) = torch.autograd.grad(scale(losses.sum()), embeddings)
+    scale(losses.sum()).backward(inputs=[embeddings, *(loss_weights if ranks.is_first() else ())])
+    gradient = embeddings.grad
+    assert gradient is not None
     for chunk, seed, part in zip(chunks, seeds, parts, strict=True):
         live = part if keep_graph else run(chunk, seed)
         if live.requires_grad:  # text alone reaches no trained weight when only vision parts are tuned

@@ -22,6 +22,12 @@ def ranking_metrics(scores: Tensor, relevant: Tensor) -> dict[str, Tensor]:
     return {name: values.masked_fill(~scores.isfinite().all(1), torch.nan) for name, values in metrics.items()}
 
 
+def first_rank(scores: Tensor, relevant: Tensor) -> Tensor:
+    """The rank of each query's first right document, from 1."""
+    chance, position = _first_right(scores, relevant)
+    return (chance * position).sum(1).masked_fill(~scores.isfinite().all(1), torch.nan)
+
+
 def spread(queries: Tensor, documents: Tensor) -> float:
     """The RMS of the scores, once each query's mean and each document's mean are taken out.
 

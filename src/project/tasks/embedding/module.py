@@ -1,6 +1,6 @@
 """The embedding task."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,18 +10,20 @@ from torch import Tensor
 
 from project.data.collator import Collator
 from project.data.loader import chunked
-from project.data.rows import Item, Pair
+from project.data.rows import Pair
 from project.models.backbone import Backbone
 from project.models.embedder import embed
 from project.models.settings import Readout
 from project.tasks import ranks
 from project.tasks.embedding import gradcache
 from project.tasks.embedding.gradcache import Chunk
-from project.tasks.embedding.loss import info_nce
-from project.tasks.embedding.retrieval import Retrieval, positives_by_query
-from project.tasks.embedding.scoring import entries_of, prepare_chunk, score_pairs
+from project.tasks.embedding.loss import Temperature, info_nce, matryoshka
+from project.tasks.embedding.retrieval import Positives, Retrieval
+from project.tasks.embedding.scoring import check_dims, entries_of, prepare_chunk, score_pairs
 from project.tasks.embedding.settings import EmbeddingSettings
 from project.tasks.tuner import Plan, Scores, Tally, Tuner
+
+_TEMPERATURE = "temperature.log_scale"
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,16 @@ class PairBatch:
 
 
 class EmbeddingTuner(Tuner):
+    curves = (*Tuner.curves, "train/temperature")
+
     def __init__(self, backbone: Backbone, plan: Plan, settings: EmbeddingSettings, train: Sequence[Pair]) -> None:
         super().__init__(backbone, plan)
         self.settings, self.metric = settings, settings.metric
-        self._positives = positives_by_query(train)
+        self._positives = Positives(train)
+        check_dims(settings.matryoshka_dims, backbone.width)
+        self.temperature = Temperature(settings.temperature).to(backbone.device) if settings.learn_temperature else None
+        if self.temperature:
+            self.train_too(_TEMPERATURE, self.temperature.log_scale)
 
     def preparer(self) -> Callable[[Sequence[Pair]], PairBatch]:
         return _Preparer(self.backbone.collator, self.settings, self._positives, self.plan.rows_per_pass, ranks.share())
@@ -48,29 +56,49 @@ class EmbeddingTuner(Tuner):
 
         def losses_of(embeddings: Tensor) -> Tensor:
             queries, documents = embeddings.split(list(relevant.shape))
-            temperature, symmetric = self.settings.temperature, self.settings.symmetric
-            return info_nce(queries, documents, pairs, relevant, temperature, symmetric=symmetric)
+            return info_nce(
+                queries,
+                documents,
+                pairs,
+                relevant,
+                self.temperature() if self.temperature else self.settings.temperature,
+                symmetric=self.settings.symmetric,
+                hardness=self.settings.hardness,
+                margin=self.settings.false_negative_margin,
+            )
 
         losses = gradcache.backward(
             partial(embed, self.backbone, pooling=self.settings.pooling),
             batch.chunks,
             torch.zeros(sum(relevant.shape), self.backbone.width, device=device),
-            losses_of,
+            partial(matryoshka, losses_of, dims=self.settings.matryoshka_dims),
             scale=self.scaler.scale,
             keep_graph=self.plan.rows_per_pass >= self.plan.rows_per_rank,
+            loss_weights=[self.temperature.log_scale] if self.temperature else [],
         )
         mine = losses[ranks.share()]
-        return {"train/loss": (mine.sum(), len(mine))}
+        tally: Tally = {"train/loss": (mine.sum(), len(mine))}
+        if self.temperature:
+            tally["train/temperature"] = (self.temperature().detach(), 1)
+        return tally
+
+    def after_update(self) -> None:
+        if self.temperature:
+            self.temperature.clamp()
+
+    def extra_state(self) -> dict[str, Tensor]:
+        return {_TEMPERATURE: self.temperature.log_scale.detach()} if self.temperature else {}
 
     def score(self, rows: Sequence[Pair], label: str) -> Scores:
-        return score_pairs(self.backbone, self.settings, rows, self.plan.rows_per_pass, self.plan.workers, label)
+        size, dims = self.plan.rows_per_pass, self.settings.matryoshka_dims
+        return score_pairs(self.backbone, self.settings, rows, size, self.plan.workers, label, dims)
 
 
 @dataclass(frozen=True)
 class _Preparer:
     collator: Collator
     readout: Readout
-    positives: Mapping[Item, Set[Item]]
+    positives: Positives
     chunk_size: int
     share: slice
 

@@ -1,19 +1,40 @@
 """Pairs as a retrieval problem: distinct queries, distinct documents, and which belong together."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from project.data.rows import Item, Pair
+from project.data.rows import Item, Pair, key_of
+from project.data.store import index_of, places_by_set
 
 
-def positives_by_query(pairs: Iterable[Pair]) -> dict[Item, set[Item]]:
-    positives = defaultdict(set)
-    for pair in pairs:
-        positives[pair.query].add(pair.positive)
-    return dict(positives)
+class Positives:
+    """Each query's positives in a split, in 16 bytes a row."""
+
+    def __init__(self, pairs: Sequence[Pair]) -> None:
+        index = index_of(pairs)
+        order = np.argsort(index["query"])
+        self._queries, self._positives = index["query"][order], index["second"][order]
+
+    def of(self, query: Item) -> set[int]:
+        """The keys of their content, since a document is right under any instruction."""
+        key = np.uint64(query.key)
+        start, stop = self._queries.searchsorted(key, "left"), self._queries.searchsorted(key, "right")
+        return set(self._positives[start:stop].tolist())
+
+
+@dataclass(frozen=True)
+class Search:
+    """Queries that are ranked against the same documents. All numbers are places in a `Retrieval`."""
+
+    set_name: str
+    rows: list[int]
+    """For each query, the first row that has it."""
+    documents: list[int]
+    relevant: list[list[int]]
+    own_candidates: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,28 +45,53 @@ class Retrieval:
     """(rows, 2): each row's query and positive, as indices."""
     relevant: list[list[int]]
     """For each query, the documents that are right."""
+    negatives: list[tuple[int, ...]]
+    """For each row."""
 
     @classmethod
-    def of(cls, pairs: Sequence[Pair], known: Mapping[Item, Set[Item]] | None = None) -> "Retrieval":
-        """`known` gives each query's positives from a larger set that `pairs` were drawn from."""
-        queries = _numbered(pair.query for pair in pairs)
-        documents = _numbered(item for pair in pairs for item in (pair.positive, *pair.negatives))
-        positives = known or positives_by_query(pairs)
-        return cls(
-            list(queries),
-            list(documents),
-            np.array([(queries[pair.query], documents[pair.positive]) for pair in pairs]),
-            [sorted(documents[item] for item in documents.keys() & positives[query]) for query in queries],
-        )
+    def of(cls, pairs: Sequence[Pair], known: Positives | None = None) -> "Retrieval":
+        """Items are numbered as they first come. `known` is of a larger split that `pairs` were drawn from."""
+        queries: dict[Item, int] = {}
+        documents: dict[Item, int] = {}
+        chosen, negatives = [], []
+        for pair in pairs:
+            positive, *wrong = (documents.setdefault(item, len(documents)) for item in pair.items[1:])
+            chosen.append((queries.setdefault(pair.query, len(queries)), positive))
+            negatives.append(tuple(wrong))
+        by_key = defaultdict(list)
+        for item, place in documents.items():
+            by_key[key_of(item.digest)].append(place)
+        positives = known or Positives(pairs)
+        relevant = [sorted(at for key in positives.of(query) for at in by_key.get(key, ())) for query in queries]
+        return cls(list(queries), list(documents), np.array(chosen), relevant, negatives)
 
     def relevance(self, block: slice = slice(None)) -> np.ndarray:
         """(queries in the block, documents), true where the document is right."""
-        relevant = self.relevant[block]
-        mask = np.zeros((len(relevant), len(self.documents)), dtype=bool)
-        for row, columns in zip(mask, relevant, strict=True):
-            row[columns] = True
-        return mask
+        return as_mask(self.relevant[block], len(self.documents))
+
+    def searches(self, pairs: Sequence[Pair]) -> list[Search]:
+        """Each set is a corpus of its own, and so is each row with its own candidates. `pairs` made this problem."""
+        searches, chosen = [], self.pairs.tolist()
+        for name, places in places_by_set(pairs).items():
+            corpus: set[int] = set()
+            firsts: dict[int, int] = {}
+            right = defaultdict(set)
+            for row in places.tolist():
+                query, positive = chosen[row]
+                documents = {positive, *self.negatives[row]}
+                if pairs[row].own_candidates:
+                    searches.append(Search(name, [row], sorted(documents), [[positive]], own_candidates=True))
+                    continue
+                corpus |= documents
+                firsts.setdefault(query, row)
+                right[query].add(positive)
+            if firsts:
+                searches.append(Search(name, [*firsts.values()], sorted(corpus), [sorted(right[q]) for q in firsts]))
+        return searches
 
 
-def _numbered(items: Iterable[Item]) -> dict[Item, int]:
-    return {item: index for index, item in enumerate(dict.fromkeys(items))}
+def as_mask(columns: Sequence[Sequence[int] | np.ndarray], width: int) -> np.ndarray:
+    mask = np.zeros((len(columns), width), dtype=bool)
+    for row, marked in zip(mask, columns, strict=True):
+        row[marked] = True
+    return mask

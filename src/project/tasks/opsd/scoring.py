@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -12,8 +13,10 @@ from torch import Tensor
 from project import terminal
 from project.data.loader import Loader, chunked
 from project.data.privileged.context import Lesson
+from project.data.store import places_by_set
 from project.models.sampling import Completion
 from project.tasks import ranks
+from project.tasks.means import means_by_set
 from project.tasks.opsd.answers import extract
 from project.tasks.opsd.batches import View, Viewer
 from project.tasks.opsd.judge import Judge
@@ -33,16 +36,19 @@ class Exam:
         self, rows: Sequence[Lesson], label: str, viewer: Viewer, answer: Callable[[Sequence[View]], list[Completion]]
     ) -> Scores:
         """The mean over the rows that have an answer."""
-        judge = Judge(self.scorer, (lesson.question for lesson in rows))
+        judges = {
+            name: Judge(self.scorer, (rows[place].question for place in places.tolist()))
+            for name, places in places_by_set(rows).items()
+        }
         completions = self._each_row(rows, label, viewer, answer)
         outcomes: list[Outcome] = [
-            _outcome(each) | {"prediction": extract(each.text)} | judge(each.text, lesson.question)
+            _outcome(lesson, each)
+            | {"prediction": extract(each.text)}
+            | judges[lesson.set_name](each.text, lesson.question)
             for lesson, each in zip(rows, completions, strict=True)
         ]
-        judged = [outcome for outcome in outcomes if "accuracy" in outcome]
         names = ("accuracy", "strict_accuracy") if self.scorer == "relaxed" else ("accuracy",)
-        metrics = {name: fmean(outcome[name] for outcome in judged) if judged else math.nan for name in names}
-        return Scores(metrics | {"stop_rate": fmean(each.stopped for each in completions)}, outcomes)
+        return Scores(dict.fromkeys(names, math.nan) | means_by_set(outcomes, names) | _stop_rate(outcomes), outcomes)
 
     def divergence(
         self,
@@ -53,26 +59,34 @@ class Exam:
     ) -> Scores:
         """The mean over all completion tokens."""
         found = self._each_row(rows, label, viewer, lambda views: [(c, float(t.mean())) for c, t in losses(views)])
-        metrics = {
-            "divergence": fmean([loss for _, loss in found], weights=[len(each.ids) for each, _ in found]),
-            "stop_rate": fmean(each.stopped for each, _ in found),
-        }
-        return Scores(metrics, [_outcome(each) | {"divergence": loss} for each, loss in found])
+        outcomes = [
+            _outcome(lesson, each) | {"divergence": loss, "tokens": len(each.ids)}
+            for lesson, (each, loss) in zip(rows, found, strict=True)
+        ]
+        return Scores(means_by_set(outcomes, ["divergence"], weight="tokens") | _stop_rate(outcomes), outcomes)
 
     @torch.no_grad()
     def _each_row(
         self, rows: Sequence[Lesson], label: str, viewer: Viewer, work: Callable[[Sequence[View]], list[Any]]
     ) -> list[Any]:
         """Each rank works on its share, and all get every result, in the order of `rows`."""
-        mine = list(enumerate(rows))[ranks.share()]
+        mine = range(len(rows))[ranks.share()]
         found: dict[int, Any] = {}
         with terminal.progress(label, len(mine)) as advance:
-            for views in Loader(chunked(mine, self.chunk.rows), viewer.views, self.workers):
+            for views in Loader(chunked(mine, self.chunk.rows), partial(_views, viewer, rows), self.workers):
                 found.update(zip((view.place for view in views), self.chunk.map(work, views), strict=True))
                 advance(len(views))
         everyone = {place: result for part in ranks.gather(found) for place, result in part.items()}
         return [everyone[place] for place in range(len(rows))]
 
 
-def _outcome(completion: Completion) -> Outcome:
-    return {"completion": completion.text, "stopped": completion.stopped}
+def _views(viewer: Viewer, rows: Sequence[Lesson], places: Sequence[int]) -> list[View]:
+    return viewer.views([(place, rows[place]) for place in places])
+
+
+def _outcome(lesson: Lesson, completion: Completion) -> Outcome:
+    return {"set": lesson.set_name, "completion": completion.text, "stopped": completion.stopped}
+
+
+def _stop_rate(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    return {"stop_rate": fmean(outcome["stopped"] for outcome in outcomes)}

@@ -1,0 +1,101 @@
+"""The input of a command that writes one row for each that it reads."""
+
+import re
+from collections.abc import Set
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from project.data import sources
+from project.data.album import Album
+from project.data.cells import Record, as_text
+from project.data.checking import Checker
+from project.data.formats import Format, Formats, Place
+from project.data.layouts import IMAGE_COLUMNS, KNOWN_COLUMNS, TEXT_COLUMNS, Layout, layout_of
+from project.data.pairs import filled
+from project.data.problems import Problems
+from project.data.questions import question_formats
+from project.data.rows import Item
+from project.data.settings import InputSettings, SetSettings
+from project.data.store import Rows
+from project.errors import UserError
+
+Side = Literal["query", "document"]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    record: Record
+    """Every column, under the name that the file gives it."""
+    item: Item
+    origin: str
+    set_name: str = ""
+
+    @property
+    def items(self) -> tuple[Item, ...]:
+        return (self.item,)
+
+    @property
+    def digest(self) -> str:
+        return self.item.digest
+
+
+def read_side(settings: InputSettings, side: Side) -> Rows[Entry]:
+    """Each record with its query or its positive. Plain `text` and `image` columns make one item, for either side."""
+    advice = f"Nothing there holds a {side}. Check side=, or name the columns: columns.text=… or columns.image=…."
+    return _read(settings, Formats(partial(_recognise, side), KNOWN_COLUMNS, advice, tells_unused=False))
+
+
+def read_prompts(settings: InputSettings) -> Rows[Entry]:
+    """Each record with its question."""
+    questions = question_formats()
+
+    def recognise(columns: Set[str], chosen: Set[str]) -> Format[Entry] | None:
+        found = questions.recognise(columns, chosen)
+
+        def read(record: Record, album: Album, place: Place) -> list[Entry]:
+            assert found
+            return [Entry(place.original, each.prompt, place.origin) for each in found.read(record, album, place)]
+
+        return found and Format(found.columns, read)
+
+    advice = "Name them: columns.prompt=…, and columns.image=… if there are images."
+    return _read(settings, Formats(recognise, questions.known, advice, tells_unused=False))
+
+
+def _read(settings: InputSettings, formats: Formats[Entry]) -> Rows[Entry]:
+    source = SetSettings(path=settings.input, image_root=settings.image_root, columns=settings.columns)
+    checker = Checker(formats, Problems(), fetch_urls=settings.fetch_urls)
+    try:
+        rows = checker.read(sources.whole(settings.input), source)
+        checker.check_found(settings.columns)
+    except UserError as error:  # these commands have the keys at their top
+        raise UserError(re.sub(r"\bdata\.(?=image_root|columns|fetch_urls)", "", str(error))) from error
+    return rows
+
+
+def _recognise(side: Side, columns: Set[str], chosen: Set[str]) -> Format[Entry] | None:
+    if (layout := layout_of(columns, chosen)) is None:
+        return None
+    image, text = (next(iter(names), "") for names in (layout.query, layout.positive))
+    is_captions = image in ("", *IMAGE_COLUMNS) and text in ("", *TEXT_COLUMNS)
+    if is_captions and (not (image and text) or (image, text) == ("image", "text") or chosen):
+        plain = {name for name in (image, text) if name in chosen or not chosen}
+        return Format(plain, partial(_plain, image * (image in plain), text * (text in plain)))
+    wanted = layout.query if side == "query" else layout.positive
+    return Format(layout.columns, partial(_one_side, layout, wanted, side)) if columns & {*wanted} else None
+
+
+def _plain(image: str, text: str, record: Record, album: Album, place: Place) -> list[Entry]:
+    item = Item.of(*album.pictures(record.get(image), image), as_text(record.get(text), text))
+    return [Entry(place.original, filled([item], [name for name in (text, image) if name])[0], place.origin)]
+
+
+def _one_side(
+    layout: Layout, wanted: tuple[str, ...], side: Side, record: Record, album: Album, place: Place
+) -> list[Entry]:
+    sides = layout.read({name: record[name] for name in (*wanted, *layout.shared) if name in record}, album)
+    items = filled([sides.query] if side == "query" else sides.positives, wanted)
+    if len(items) > 1:
+        raise UserError(f"{wanted[0]} holds {len(items)} documents, and a row gets one embedding. Give each a row.")
+    return [Entry(place.original, items[0], place.origin)]

@@ -10,7 +10,6 @@ from mlflow import MlflowClient
 from omegaconf import OmegaConf
 from PIL import Image
 
-from project.cli.command import CONF
 from project.data.collator_settings import CollatorSettings
 from project.data.images import Picture
 from project.data.privileged.settings import PrivilegedProfile
@@ -19,6 +18,7 @@ from project.models import registry
 from project.models.loading import backbone_class
 from project.models.settings import LoraSettings, Profile
 from project.models.source import Source
+from project.settings import CONF
 
 SAMPLES = Path(__file__).parent / "samples"
 VISION_FAMILIES = ["qwen2_vl", "smolvlm"]

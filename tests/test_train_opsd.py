@@ -72,13 +72,14 @@ def test_the_command_and_python_give_the_answers_that_the_run_scored(train, comm
 
 def test_generate_refuses_what_would_be_wrong_or_lose_data(train, command):
     train("trainer.max_steps=1")
+    train("task=opsd", "trainer.max_steps=1", "hydra.run.dir=asks")
     given = f"input={SAMPLES}/questions.jsonl"
     for arguments, message in [
-        (["model=run", given, "output=a.jsonl"], "is an embedding model"),
-        (["model=run", given], "output is missing"),
-        (["input=a.jsonl", "output=./a.jsonl"], "other than the input"),
-        (["input=absent.jsonl", "output=a.jsonl"], "absent.jsonl can't be read"),
-        (["model=run", "backbone=smollm2", given, "output=a.jsonl"], "backbone would do nothing"),
+        (["model=run", given, "output=a.jsonl"], "was trained with task=embedding"),
+        (["model=asks", given], "output is missing"),
+        (["model=asks", "input=a.jsonl", "output=./a.jsonl"], "other than the input"),
+        (["model=asks", "input=absent.jsonl", "output=a.jsonl"], "absent.jsonl does not exist"),
+        (["model=asks", "backbone=smollm2", given, "output=a.jsonl"], "Leave backbone= out"),
     ]:
         outcome = command("generate", *arguments)
         assert outcome.code == 1 and message in outcome.err

@@ -10,7 +10,6 @@ columns: # the input's names for these, where its format is not recognised
   image: null
 fetch_urls: false # download images that are given as http(s) URLs
 max_new_tokens: null # null is the run's, or 128 for the untuned backbone
-dtype: null # float32, bfloat16 or float16; null is the run's, where the hardware has it
 
 hydra:
   help:

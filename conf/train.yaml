@@ -1,6 +1,7 @@
 defaults:
   - command
   - base_model
+  - reading
   - merging
   - _self_
   - task: embedding

@@ -11,4 +11,5 @@ task: # null is the model's own
   query_instruction: null
   document_instruction: null
   max_new_tokens: null # for a model that answers
-  scorer: null # match, relaxed, or file.py:function
+
+dtype: null # float32, bfloat16 or float16; null is the run's, where the hardware has it

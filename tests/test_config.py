@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from project.cli.command import CONF
 from project.runs import dispatch, schedule
+from project.settings import CONF
 
 OPTIONS = sorted(f"{file.parent.name}={file.stem}" for file in CONF.glob("*/*.yaml") if file.stem != "auto")
 OPTIONS = [option for option in OPTIONS if not option.startswith(("collator", "model_profile"))]  # presets pick these

@@ -18,6 +18,8 @@ TRAINED_WEIGHTS = "trained.safetensors"
 """Stands in for the adapter's two files when full weights were tuned."""
 MODEL_WEIGHTS, MODEL_INDEX = "model.safetensors", "model.safetensors.index.json"
 """A whole model as transformers saves it: in one file, or in shards that the index lists."""
+RUN_FOLDERS = ("checkpoints", "merged", "model", "base", "start", "scores", "examples")
+_RUN_FILES = ("result.json", "state.json", "skipped.json", "curves.jsonl")
 FORMAT = 1
 """The version of every file that a run stores."""
 
@@ -46,10 +48,20 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Replaces a file, all or nothing."""
+    with writing_file(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def writing_file(path: Path) -> Iterator[Path]:
+    """Yields the name of a file that takes the place of `path` once the block has ended well."""
     draft = _sibling(path, "draft")
-    draft.write_text(text, encoding="utf-8")
-    _flush(draft)
-    draft.replace(path)
+    try:
+        yield draft
+        _flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -110,6 +122,20 @@ def is_run(folder: Path) -> bool:
 def run_around(path: Path) -> Path | None:
     """The run whose folder `path` lies in."""
     return next(filter(is_run, path.resolve().parents), None)
+
+
+def is_own_file(file: Path) -> bool:
+    """Whether a run or a model needs the file that is there, or would take a new one for its own."""
+    run = run_around(file)
+    if run and (top := file.resolve().relative_to(run).parts[0]) in (*RUN_FOLDERS, *_RUN_FILES):
+        return file.exists() or top in _RUN_FILES
+    return file.exists() and (file.parent / MANIFEST).exists()
+
+
+def check_writable(path: Path) -> None:
+    draft = _sibling(path, "draft")
+    draft.touch()
+    draft.unlink()
 
 
 def top_checkpoints(run: Path) -> list[Path]:

@@ -6,11 +6,12 @@ from project import terminal
 from project.cli.command import run_command
 from project.runs.answering import GenerateConfig, answer_file
 from project.runs.composition import model_command_config
+from project.runs.summary import shown
 
 
 def main(composed: DictConfig) -> None:
     config = model_command_config(composed, GenerateConfig, "opsd")
-    terminal.say(f"Wrote {answer_file(config)} answers to {config.output}.")
+    terminal.say(f"Wrote {answer_file(config)} answers to {shown(config.output)}.")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from rich import box
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
 
 _out = Console(markup=False, highlight=False, emoji=False)
 _err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -27,6 +29,12 @@ def mute(muted: bool) -> None:
 def say(message: RenderableType = "", style: str | None = None) -> None:
     """Lines of text are left unbroken, so that a path or a command can be copied."""
     _out.print(message, style=style, soft_wrap=isinstance(message, str))
+
+
+def table(first: str, *others: str) -> Table:
+    """A column of names, then columns of figures. What doesn't fit is folded, never cut."""
+    columns = [Column(first, overflow="fold"), *(Column(name, justify="right", overflow="fold") for name in others)]
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
 
 
 def warn(message: str) -> None:

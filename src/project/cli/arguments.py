@@ -14,8 +14,11 @@ _PATHS = re.compile(
 )
 _TEXTS = re.compile(
     r"task\.\w+_instruction|tracking\.experiment|privileged_profile\.providers\.\w+\.(text|labels\.\w+)"
-    r"|(query|document)_instruction|collator\.(image_)?template|data\.sets\.[^.]+\.\w+_instruction"
+    r"|collator\.(image_)?template|data\.sets\.[^.]+\.\w+_instruction|tracking\.register"
+    r"|(data\.(sets\.[^.]+\.)?)?columns\.\w+"
 )
+_OPEN_ENDED = re.compile(r"(data\.sets|collator\.(processor|sizing))[.=]")
+"""Keys whose names the user chooses, which Hydra would only add after a `+`."""
 _ENTRY = re.compile(r"""(\s*(?:'[^']*'|"[^"]*")\s*|[^,]*)(?:,|\Z)""")
 """One entry of a list: quoted by hand, or up to the next comma."""
 
@@ -30,7 +33,8 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
     flags = [argument for argument in arguments if argument in ("-m", "--multirun")]
     # Hydra's parser wants all overrides in one stretch, with no flag among them.
-    return [*flags, *(_quoted(argument, sweep) for argument in arguments if argument not in flags)]
+    overrides = (_quoted(argument, sweep) for argument in arguments if argument not in flags)
+    return [*flags, *("++" * bool(_OPEN_ENDED.match(override)) + override for override in overrides)]
 
 
 def _is_text(argument: str) -> bool:

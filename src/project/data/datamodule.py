@@ -11,6 +11,7 @@ from lightning import LightningDataModule
 from project.data.loader import Loader
 from project.data.mixing import batches_of
 from project.data.rows import R
+from project.data.settings import DataSettings
 from project.data.store import places_by_set
 
 
@@ -41,6 +42,10 @@ class Batches(Generic[R]):
         self._rows, self._prepare = rows, prepare
         self._steps_per_epoch = math.ceil(len(rows) / batch_size)
         self._epoch, self._batches = -1, list[np.ndarray]()
+
+    @classmethod
+    def of(cls, rows: Sequence[R], data: DataSettings, seed: int, prepare: Callable[[Sequence[R]], Any]) -> "Batches[R]":
+        return cls(rows, data.batch_size, seed, prepare, data.weights, one_set_per_batch=data.one_set_per_batch)
 
     def rows(self, step: int) -> list[R]:
         """Steps count from 0."""

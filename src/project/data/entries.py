@@ -1,14 +1,15 @@
 """The input of a command that writes one row for each that it reads."""
 
 import re
-from collections.abc import Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from project.data import sources
 from project.data.album import Album
-from project.data.cells import Record, as_text
+from project.data.cells import Record, as_text, column_name
 from project.data.checking import Checker
 from project.data.formats import Format, Formats, Place
 from project.data.layouts import IMAGE_COLUMNS, KNOWN_COLUMNS, TEXT_COLUMNS, Layout, layout_of
@@ -61,6 +62,13 @@ def read_prompts(settings: InputSettings) -> Rows[Entry]:
 
     advice = "Name them: columns.prompt=…, and columns.image=… if there are images."
     return _read(settings, Formats(recognise, questions.known, advice, tells_unused=False))
+
+
+def refuse_columns(entries: Iterable[Entry], added: Sequence[str], source: Path) -> None:
+    """For a command that is about to add columns."""
+    for name in {name for entry in entries for name in entry.record}:
+        if column_name(name) in added:
+            raise UserError(f"{source} has a column {name}, which this command would replace. Rename it.")
 
 
 def _read(settings: InputSettings, formats: Formats[Entry]) -> Rows[Entry]:

@@ -66,12 +66,14 @@ class SetSettings(_SourceSettings):
 
 
 class ReadSettings(_SourceSettings):
-    """The `data` keys that say which rows there are. `conf/data/` says what each does."""
+    """The `data` keys that say which rows are read, and how. `conf/reading.yaml` says what each does."""
 
     path: DataPath | None = None
     sets: dict[Name, SetSettings] = {}  # noqa: RUF012
     on_error: Literal["stop", "skip"] = "stop"
     fetch_urls: bool = False
+    chunk_size: PositiveInt | None = None
+    workers: NonNegativeInt | None = None
 
     @model_validator(mode="after")
     def _path_or_sets(self) -> Self:
@@ -92,6 +94,10 @@ class ReadSettings(_SourceSettings):
     def weights(self) -> dict[str, float]:
         return {name: each.weight for name, each in self.sets.items() if each.weight}
 
+    @property
+    def paths(self) -> list[Path]:
+        return [path for each in self.sources().values() for path in (each.path, each.val, each.test) if path]
+
     def sources(self) -> dict[str, SetSettings]:
         """Each set, with what it leaves unset taken from here. `data.path` is one set, whose name is empty."""
         shared = {key: getattr(self, key) for key in _SourceSettings.model_fields}
@@ -109,8 +115,6 @@ class ReadSettings(_SourceSettings):
 class DataSettings(ReadSettings):
     batch_size: PositiveInt = 32
     one_set_per_batch: bool = False
-    chunk_size: PositiveInt | None = None
-    workers: NonNegativeInt | None = None
 
     @model_validator(mode="after")
     def _has_sets_to_keep_apart(self) -> Self:

@@ -2,13 +2,13 @@
 
 import io
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from project import folders
 from project.data import image_cache
 from project.data.images import Picture
 from project.data.rows import Item, Pair
@@ -19,24 +19,24 @@ def write_pairs(pairs: Iterable[Pair], file: Path) -> int:
     """Writes all or nothing, and returns how many. Images that have no file go into `STEM_images/` beside it."""
     file = file.absolute()
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft, count = file.with_name(f".{file.name}.{os.urandom(4).hex()}.draft"), 0
-    try:
-        with draft.open("w", encoding="utf-8") as lines:
-            for pair in pairs:
-                lines.write(json.dumps(_record(pair, file), ensure_ascii=False) + "\n")
-                count += 1
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+    count = 0
+    with folders.writing_file(file) as draft, draft.open("w", encoding="utf-8") as lines:
+        for pair in pairs:
+            lines.write(json.dumps(_record(pair, file), ensure_ascii=False) + "\n")
+            count += 1
     return count
 
 
-def _record(pair: Pair, file: Path) -> dict[str, Any]:
+def check_writable(pair: Pair) -> None:
     if len({item.instruction for item in pair.items[1:]}) > 1:
         raise UserError(
             f"{pair.origin}: its documents have different instructions, and a written row has one for them all. "
             "Give them the same one, or write each set to a file of its own."
         )
+
+
+def _record(pair: Pair, file: Path) -> dict[str, Any]:
+    check_writable(pair)
     placeholder = _placeholder(pair)
 
     def text(item: Item) -> str | None:

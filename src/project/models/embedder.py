@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from project import terminal
 from project.data.collator import Prepared
 from project.data.loader import chunked
+from project.errors import UserError
 from project.models.backbone import Backbone
 from project.models.inputs import INFERENCE_CHUNK, as_items, warn_of_cuts
 from project.models.settings import Pooling, Readout
@@ -27,6 +28,12 @@ def pool(hidden: Tensor, mask: Tensor, pooling: Pooling) -> Tensor:
 def embed(backbone: Backbone, items: Sequence[Prepared], pooling: Pooling) -> Tensor:
     hidden, mask = backbone(items)
     return pool(hidden, mask, pooling)
+
+
+def check_finite(embeddings: Tensor) -> Tensor:
+    if not embeddings.isfinite().all():
+        raise UserError("The model gives embeddings that are not numbers. Set dtype=float32, or check its weights.")
+    return embeddings
 
 
 class Embedder:
@@ -54,4 +61,4 @@ class Embedder:
                 prepared = [self._backbone.collator.prepare(item, instruction) for item in chunk]
                 vectors.append(embed(self._backbone, prepared, self._readout.pooling).cpu())
                 advance(len(chunk))
-        return torch.cat(vectors).numpy()
+        return check_finite(torch.cat(vectors)).numpy()

@@ -1,6 +1,5 @@
 """A run's config to the model and the task that it trains."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -19,8 +18,6 @@ from project.tasks.opsd.module import OpsdTuner
 from project.tasks.opsd.settings import OpsdSettings
 from project.tasks.tuner import Plan, Tuner
 
-_MOST_WORKERS = 4
-
 
 def build_tuner(config: RunConfig, inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Tuner:
     def load(source: Source) -> Backbone:
@@ -35,9 +32,7 @@ def build_tuner(config: RunConfig, inputs: Inputs, device: torch.device, dtype: 
         config.lora, gradient_checkpointing=settings.gradient_checkpointing, balance_loss=settings.balance_loss
     )
     backbone.to(device)
-    workers = config.data.workers
-    if workers is None:  # on a CPU, workers would only take cores from the model
-        workers = 0 if device.type == "cpu" else min(_MOST_WORKERS, (os.cpu_count() or 1) - 1)
+    workers = hardware.count_workers(config.data.workers, device)
     steps = schedule.count_steps(config, len(inputs.splits.train))
     plan = Plan(steps, config.data.batch_size, config.data.chunk_size, workers, config.seed, config.optimizer)
     if not isinstance(config.task, OpsdSettings):

@@ -20,7 +20,7 @@ from project.tasks.tuner import Scores
 
 
 class Curves(Callback):
-    """Sends each step's figures to the progress bar and to MLflow, and keeps its examples."""
+    """Sends each step's figures to the progress bar and to the run's curves, and keeps its examples."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._bar = run, ExitStack()
@@ -31,7 +31,7 @@ class Curves(Callback):
         self._advance = self._bar.enter_context(terminal.progress("Training", tuner.plan.steps, tuner.step))
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._run.tracker.metrics(outputs, self._run.tuner.step)
+        self._run.log(outputs)
         if ranks.is_first() and (write := self._run.tuner.examples()):
             folder = self._run.folder / "examples" / f"step-{self._run.tuner.step:06d}"
             with folders.writing(folder) as draft:
@@ -106,7 +106,7 @@ class Checkpointing(Callback):
 
     def _report(self, scores: Scores, loss: float | None = None) -> None:
         tuner = self._run.tuner
-        self._run.tracker.metrics({f"val/{name}": value for name, value in scores.metrics.items()}, tuner.step)
+        self._run.log({f"val/{name}": value for name, value in scores.metrics.items()})
         step = f"step {tuner.step:>{len(str(tuner.plan.steps))}}/{tuner.plan.steps}"
         trained = "" if loss is None else f"  loss {loss:.3f}"
         terminal.say(f"{step}  val {tuner.metric} {scores.metrics[tuner.metric]:.3f}{trained}")

@@ -1,26 +1,31 @@
 """Ways in which the model saw less than the user gave it, or its scores say less than they seem to."""
 
+from typing import Any
+
 from project.data.cutting import overlap
+from project.data.splits import Splits
+from project.models.backbone import Backbone
 from project.runs.reading import tell_skipped
+from project.runs.result import FEW_ROWS
 from project.runs.run import Run
+from project.runs.using import tell_cuts
 from project.tasks import ranks
 
 _HEAVY = 3
 """Shrinking each side by this factor or more loses small print and fine detail."""
 _MANY = 0.1
-_FEW_ROWS = 20
 _SAMPLE = 10_000
 """The rows of a split whose images are looked at."""
 SKIPPED = "skipped.json"
 
 
-def before_training(run: Run) -> list[str]:
-    cautions = [*_shrunk_images(run), *_overlaps(run)]
-    if run.splits.skipped:
-        cautions.append(f"{tell_skipped(run.splits.skipped)} {SKIPPED} in the run's folder lists them all.")
-    if len(run.splits.val) < _FEW_ROWS:
+def before_training(splits: Splits[Any], backbone: Backbone) -> list[str]:
+    cautions = [*_shrunk_images(splits, backbone), *_overlaps(splits)]
+    if splits.skipped:
+        cautions.append(f"{tell_skipped(splits.skipped)} {SKIPPED} in the run's folder lists them all.")
+    if len(splits.val) < FEW_ROWS:
         cautions.append(
-            f"The validation split has {len(run.splits.val)} row(s), too few to tell checkpoints apart, so the scores "
+            f"The validation split has {len(splits.val)} row(s), too few to tell checkpoints apart, so the scores "
             "say little. Add rows, or set data.val."
         )
     return cautions
@@ -33,14 +38,13 @@ def cut_items(run: Run) -> set[str]:
 def cut_text(run: Run) -> list[str]:
     cut = cut_items(run)
     run.tracker.metrics({"data/cut_items": len(cut)}, run.tuner.step)
-    limit = run.config.collator.max_length
-    return [f"The text of {len(cut)} item(s) was cut to fit {limit} tokens. Raise collator.max_length."] if cut else []
+    return [tell_cuts(len(cut), run.tuner.backbone, run.config.collator)] if cut else []
 
 
-def _overlaps(run: Run) -> list[str]:
+def _overlaps(splits: Splits[Any]) -> list[str]:
     cautions = []
-    for name, rows in (("validation", run.splits.val), ("test", run.splits.test)):
-        shared, same = overlap(run.splits.train, rows)
+    for name, rows in (("validation", splits.val), ("test", splits.test)):
+        shared, same = overlap(splits.train, rows)
         if shared:
             cautions.append(
                 f"{shared} of {len(rows)} {name} rows have a query whose image (or, with none, whose text) is in train "
@@ -49,14 +53,14 @@ def _overlaps(run: Run) -> list[str]:
     return cautions
 
 
-def _shrunk_images(run: Run) -> list[str]:
-    rows = (row for split in run.splits.named().values() for row in split[:: 1 + len(split) // _SAMPLE])
+def _shrunk_images(splits: Splits[Any], backbone: Backbone) -> list[str]:
+    rows = (row for split in splits.named().values() for row in split[:: 1 + len(split) // _SAMPLE])
     pictures = {picture for row in rows for item in row.items for picture in item.pictures}
     if not pictures:
         return []
     areas = {picture: picture.size[0] * picture.size[1] for picture in pictures}
     largest = max(pictures, key=lambda picture: (areas[picture], picture.digest))
-    budget = run.tuner.backbone.pixels_seen(largest)
+    budget = backbone.pixels_seen(largest)
     shrunk = sum(area >= _HEAVY**2 * budget for area in areas.values())
     if shrunk < _MANY * len(pictures):
         return []

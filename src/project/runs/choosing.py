@@ -91,8 +91,8 @@ def settle(asked: Asked, task: str) -> Settled:
     return settled
 
 
-def choose(asked: Asked, task: str | None) -> Choice:
-    """For a command that uses a model without training it."""
+def choose(asked: Asked, task: str | None, *, scores: bool = False) -> Choice:
+    """For a command that uses a model without training it. One that `scores` it has more keys under `task`."""
     stated = asked.values["task"]
     file = _folder(str(asked.values["model"])) / folders.MANIFEST if asked.values["model"] is not None else None
     own = Manifest.read(file.parent).task if file and file.is_file() else None
@@ -100,9 +100,10 @@ def choose(asked: Asked, task: str | None) -> Choice:
     if own not in (None, task) or stated.get("name") not in (None, task):
         trained = f"{asked.values['model']} was trained with" if own not in (None, task) else "The command line has"
         raise UserError(f"{trained} task={'opsd' if task == 'embedding' else 'embedding'}, and this needs task={task}.")
-    usable = {f"task.{key}" for key in (Readout.model_fields if task == "embedding" else ("max_new_tokens", "scorer"))}
+    using, scoring = (Readout.model_fields, "matryoshka_dims") if task == "embedding" else (["max_new_tokens"], "scorer")
+    usable = {f"task.{key}" for key in (*using, *[scoring] * scores)}
     if idle := sorted(key for key in asked.typed - usable if key.startswith(("task.", "privileged_profile"))):
-        raise UserError(f"{idle[0]} has no bearing on using a model of task={task}. Remove it.")
+        raise UserError(f"{idle[0]} has no bearing on this command, for a model of task={task}. Remove it.")
     settled = settle(asked, task)
     backbone, earlier = BackboneSettings.parse(settled.backbone), settled.manifest
     source = find_source(

@@ -20,6 +20,7 @@ from project.settings import Settings
 DEMO = "experiment@_global_"
 """The slot in the defaults list for a demo's overlay. It comes before the user's own `experiment`, which so wins."""
 _ALWAYS_NAMED = ("task", "backbone", "privileged_profile", "merge")
+_OF_THE_MODEL = ("model", "backbone", "collator", "model_profile", "trust_remote_code", "task", "privileged_profile")
 Config = TypeVar("Config", bound=Settings)
 
 
@@ -84,10 +85,11 @@ def model_command_config(composed: DictConfig, kind: type[Config], task: str | N
     With no `task`, that is the one on the command line, or else the model's own.
     """
     values = _plain(composed)
-    asked, ignored = _asked(values), {"model", "backbone", "collator", "model_profile", "trust_remote_code", "task"}
-    choice = choosing.choose(asked, task)
-    scorer = {"scorer": values["task"]["scorer"] or "match"} if "scorer" in kind.model_fields else {}
-    return kind.parse({key: value for key, value in values.items() if key not in ignored} | scorer | {"choice": choice})
+    scores = "task" in kind.model_fields
+    own = {key: value for key, value in values.items() if key not in _OF_THE_MODEL}
+    if scores:
+        own["task"] = {key: values["task"][key] for key in ("scorer", "matryoshka_dims")}
+    return kind.parse(own | {"choice": choosing.choose(_asked(values), task, scores=scores)})
 
 
 def overrides() -> tuple[list[str], dict[str, str]]:

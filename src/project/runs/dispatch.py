@@ -1,4 +1,4 @@
-"""From a Hydra job to a new run, a resumed run, or a job of a sweep."""
+"""From a Hydra job to a new run, a resumed run, a job of a sweep, or a preview."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,11 +7,28 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from project import terminal
 from project.errors import UserError
-from project.runs import composition
+from project.runs import composition, summary
+from project.runs.inputs import find_inputs
 from project.runs.job import run_job
 from project.runs.launch import placement
 from project.runs.sweep import Sweep, SweepJob
+
+
+def preview(composed: DictConfig) -> None:
+    with suppress(OSError):  # Hydra has made the folder that a run would use
+        Path(HydraConfig.get().runtime.output_dir).rmdir()
+    if composed.resume in (None, "auto"):
+        config = composition.run_config(composed)
+    else:
+        config = composition.resumed_config(composed, Path(str(composed.resume)).expanduser().absolute())
+    on_base = config.model_copy(update={"model": None})  # folding it in changes no module, and would take its weights
+    inputs = find_inputs(on_base, {}, Path())
+    summary.announce(config, inputs.splits)
+    with terminal.progress("Loading libraries", None):
+        from project.runs.previewing import show
+    show(on_base, inputs)
 
 
 def dispatch(composed: DictConfig) -> float:

@@ -3,16 +3,18 @@
 import shutil
 from pathlib import Path
 
-from project import folders
+from project import folders, terminal
 from project.errors import UserError
 from project.merging.merge import merge
 from project.merging.record import MergeRecord
 from project.merging.selection import Selection, select
 from project.runs import cautions, greedy
 from project.runs.config import CONFIG
-from project.runs.result import RESULT, Result
-from project.runs.run import Run, nan_as_null
+from project.runs.report.page import write_report
+from project.runs.result import REPORT, RESULT, Difference, Result, nan_as_null
+from project.runs.run import Run
 from project.tasks import ranks
+from project.tasks.intervals import difference
 from project.tasks.tuner import Scores
 
 
@@ -51,7 +53,7 @@ def finish(run: Run) -> Result:
             "it is. Lower optimizer.lr, train on more rows, or check the data."
         )
     warnings += [f"In the chosen model, {warning}" for warning in scores[chosen]["val"].warnings]
-    audit = run.kept_scores("audit")["val"]
+    audit, foreseen = run.kept_scores("audit")["val"], cautions.before_training(run.splits, run.tuner.backbone)
     result = Result(
         task=run.config.task.name,
         metric=run.tuner.metric,
@@ -63,7 +65,8 @@ def finish(run: Run) -> Result:
         merged_rank=record.rank if record else None,
         scores=nan_as_null({name: {split: of.metrics for split, of in by.items()} for name, by in scores.items()}),
         audit=nan_as_null(audit.metrics),
-        warnings=(*cautions.before_training(run), *audit.warnings, *cautions.cut_text(run), *warnings),
+        differences=_differences(scores, chosen, run.tuner.metric),
+        warnings=(*foreseen, *audit.warnings, *cautions.cut_text(run), *warnings),
     )
     if ranks.is_first():
         _publish(run, result, models[chosen], scores | {"chosen": scores[chosen]}, progress.step)
@@ -91,11 +94,25 @@ def final_metrics(scores: dict[str, dict[str, Scores]]) -> dict[str, float]:
     }
 
 
+def _differences(scores: dict[str, dict[str, Scores]], chosen: str, metric: str) -> tuple[Difference, ...]:
+    """On test, since validation has picked both sides."""
+    found = []
+    for model, against in ((chosen, "base"), ("merged", "best")):
+        if model in scores and (paired := difference(scores[model]["test"].rows, scores[against]["test"].rows, metric)):
+            found.append(Difference(model=model, against=against, **paired._asdict()))
+    return tuple(found)
+
+
 def _publish(run: Run, result: Result, chosen: Path, scores: dict[str, dict[str, Scores]], step: int) -> None:
     with folders.writing(run.folder / "model") as draft:
         shutil.copytree(chosen, draft, dirs_exist_ok=True)
     result.write(run.folder)
     run.tracker.metrics(final_metrics(scores), step)
     run.tracker.tags({"chosen": result.chosen})
-    for name in (CONFIG, RESULT, "model"):
-        run.tracker.artifact(run.folder / name)
+    try:
+        write_report(run, result)
+    except UserError as error:  # an image has gone since it was scored
+        terminal.warn(f"{REPORT} could not be made, and the rest of the run is whole: {error}")
+    for name in (CONFIG, RESULT, REPORT, "model"):
+        if (run.folder / name).exists():
+            run.tracker.artifact(run.folder / name)

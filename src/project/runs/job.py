@@ -47,7 +47,8 @@ def execute(config: RunConfig, folder: Path, place: Placement) -> Result:
             return result
         state = State.read(folder)
         inputs = find_inputs(config, state.revisions if state else {}, folder)
-        summary.announce(config, inputs.splits, folder)
+        summary.announce(config, inputs.splits)
+        summary.fact("folder", summary.shown(folder))
         with terminal.progress("Loading libraries", None):
             from project.runs.training import train
         result = train(config, folder, inputs, place, state)

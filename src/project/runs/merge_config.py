@@ -13,7 +13,6 @@ from project.merging.settings import MergeSettings, StrategySettings
 from project.settings import Settings
 
 _MERGES = "merges"
-_A_RUNS_OWN = ("checkpoints", "merged", "model", "base", "start", "scores", "examples")
 
 
 def _names(value: Any) -> Any:
@@ -77,7 +76,7 @@ class MergeConfig(Settings):
                 raise UserError("output is missing. Add output=FOLDER to the command.")
             return run / _MERGES / self.name(selection)
         around = folders.run_around(self.output)
-        if around and (own := self.output.resolve().relative_to(around).parts[0]) in _A_RUNS_OWN:
+        if around and (own := self.output.resolve().relative_to(around).parts[0]) in folders.RUN_FOLDERS:
             raise UserError(
                 f"{around / own} belongs to that run, whose result.json describes it. Choose another output, such as "
                 f"a folder in {around / _MERGES}."

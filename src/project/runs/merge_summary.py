@@ -2,7 +2,6 @@
 
 from pathlib import PurePosixPath
 
-from rich import box
 from rich.table import Table
 
 from project import terminal
@@ -37,7 +36,7 @@ def describe(record: MergeRecord) -> None:
 
 
 def _angles(record: MergeRecord) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = terminal.table("")
     table.add_column("input", overflow="fold")
     table.add_column("weight", justify="right")
     for number in range(1, len(record.inputs)):

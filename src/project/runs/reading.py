@@ -44,8 +44,12 @@ def refuse_images(rows: Sequence[Row], model: str) -> None:
     if len(places := np.flatnonzero(index_of(rows)["pictures"])):
         raise UserError(
             f"{rows[int(places[0])].origin} has an image, and {model} reads text only. "
-            "Set data.path to rows without images, or choose a backbone that sees."
+            "Leave the images out, or choose a backbone that sees."
         )
+
+
+def list_skipped(skipped: Sequence[BadRow]) -> list[dict[str, str]]:
+    return [row._asdict() for row in skipped]
 
 
 def tell_skipped(skipped: Sequence[BadRow]) -> str:

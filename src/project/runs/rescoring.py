@@ -16,8 +16,8 @@ from project.runs.building import build_tuner, manifest_of
 from project.runs.config import CONFIG, RunConfig, TrackingSettings
 from project.runs.inputs import find_inputs
 from project.runs.merge_config import MergeConfig
-from project.runs.result import Figures
-from project.runs.run import Run, nan_as_null
+from project.runs.result import Figures, nan_as_null
+from project.runs.run import Run
 from project.runs.state import State
 from project.runs.tracking import Tracker, status_after
 from project.runs.training import digests_of

@@ -1,15 +1,36 @@
 """A run's outcome, as `result.json` holds it."""
 
+import math
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from project import folders
 from project.settings import Settings
 
-RESULT = "result.json"
+RESULT, REPORT = "result.json", "report.html"
+FEW_ROWS = 20
+"""A score over fewer rows says little, and its bootstrap interval is too narrow."""
 
 Figures = dict[str, dict[str, float | None]]
 """One model's scores, by split and metric. A score that was not a number is null."""
+
+
+class Difference(Settings):
+    """The run's metric on test for `model`, less that for `against`, with its paired 95% interval."""
+
+    model: str
+    against: str
+    difference: float
+    low: float
+    high: float
+    rows: int
+
+    def verdict(self, *, higher_is_better: bool) -> str:
+        if self.rows < FEW_ROWS:
+            return f"{self.rows} rows are too few to tell"
+        if self.low <= 0 <= self.high:
+            return "within noise"
+        return "a gain" if (self.low > 0) == higher_is_better else "a loss"
 
 
 class Result(Settings):
@@ -25,6 +46,7 @@ class Result(Settings):
     merged_rank: int | None
     scores: dict[str, Figures]
     """By model."""
+    differences: tuple[Difference, ...]
     audit: dict[str, float | None]
     """What the task measured before training, such as its teacher's accuracy."""
     warnings: tuple[str, ...]
@@ -40,3 +62,12 @@ class Result(Settings):
 
     def write(self, run: Path) -> None:
         folders.write_json(run / RESULT, self.model_dump(mode="json"))
+
+
+def nan_as_null(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: nan_as_null(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [nan_as_null(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

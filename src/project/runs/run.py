@@ -1,6 +1,7 @@
 """A run in progress: what its callbacks and its finish all work with."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from project import folders
 from project.data.splits import Splits
 from project.models.settings import Manifest
+from project.runs import curves
 from project.runs.checkpoints import Checkpoints
 from project.runs.config import RunConfig
+from project.runs.result import nan_as_null
 from project.runs.tracking import Tracker
 from project.tasks import ranks
 from project.tasks.tuner import Scores, Tuner
@@ -29,6 +32,12 @@ class Run:
     @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.folder)
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """Adds the present step's point to some curves, in MLflow and in the folder."""
+        self.tracker.metrics(values, self.tuner.step)
+        if ranks.is_first():
+            curves.append(self.folder, self.tuner.step, values)
 
     def score(self, name: str) -> dict[str, Scores]:
         """Scores the present weights on validation and test."""
@@ -54,12 +63,3 @@ class Run:
 
     def _scores_file(self, name: str) -> Path:
         return self.folder / "scores" / f"{name}.json"
-
-
-def nan_as_null(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: nan_as_null(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [nan_as_null(entry) for entry in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.table import Table
 
 from project import terminal
@@ -15,12 +14,17 @@ from project.data.splits import Splits
 from project.merging.record import RECORD, MergeRecord
 from project.runs import merge_summary, schedule, tracking_uri
 from project.runs.config import RunConfig
-from project.runs.result import Figures, Result
+from project.runs.result import REPORT, Figures, Result
 
 
-def announce(config: RunConfig, splits: Splits[Any], folder: Path) -> None:
+def announce(config: RunConfig, splits: Splits[Any]) -> None:
     if "demo" in config.choices:
         terminal.say(f"No data.path was given, so this is the {config.task.name} demo.", style="bold")
+    for name, value in facts(config, splits).items():
+        fact(name, value)
+
+
+def facts(config: RunConfig, splits: Splits[Any]) -> dict[str, str]:
     rows, lora = len(splits.train), config.lora
     sizes = ", ".join(
         f"{len(of)} {name}" + " (cut from train)" * (name in splits.cut) for name, of in splits.named().items()
@@ -29,18 +33,15 @@ def announce(config: RunConfig, splits: Splits[Any], folder: Path) -> None:
     size = f", images at {config.collator.image_size} px" if config.collator.image_size else ""
     strategy = config.merge_strategy.name
     among = "a greedy choice among the" if config.merge.greedy else "the"
-    facts = {
+    return {
         "run": config.name,
-        "model": f"{config.backbone.path}{size}",
+        "model": (f"{shown(config.model)} on " if config.model else "") + f"{config.backbone.path}{size}",
         "tuning": f"{tuned} {', '.join(lora.parts)}",
         "data": f"{shown(config.data.path) if config.data.path else ', '.join(config.data.sets)}: {sizes}",
         "steps": f"{schedule.count_steps(config, rows)} of {min(rows, config.data.batch_size)} rows, "
         f"lr {config.optimizer.lr:g}, {len(schedule.validation_steps(config, rows))} validations",
         "merge": "none" if strategy == "none" else f"{strategy} of {among} top {config.merge.top_k}",
-        "folder": shown(folder),
     }
-    for name, value in facts.items():
-        fact(name, value)
 
 
 def fact(name: str, value: str) -> None:
@@ -63,8 +64,16 @@ def conclude(config: RunConfig, result: Result, folder: Path) -> None:
         merge_summary.describe(MergeRecord.read(folder / "merged"))
         terminal.say()
     terminal.say(score_table(result.metric, result.scores, result.chosen))
+    if parts := parts_table(result.metric, result.scores):
+        terminal.say()
+        terminal.say(parts)
     chosen = "the merge" if result.chosen == "merged" else f"the best checkpoint, {Path(result.best).name}"
     terminal.say(f"model/ is {chosen}, chosen on validation {result.metric} alone.")
+    for each in result.differences:
+        terminal.say(
+            f"{each.model} − {each.against}, test {result.metric}: {each.difference:+.3f}, paired 95% interval "
+            f"{each.low:+.3f} to {each.high:+.3f}: {each.verdict(higher_is_better=result.higher_is_better)}."
+        )
     for warning in result.warnings:
         terminal.warn(warning)
     if not config.parent_run_id:
@@ -73,15 +82,25 @@ def conclude(config: RunConfig, result: Result, folder: Path) -> None:
 
 def _next_commands(config: RunConfig, result: Result, folder: Path) -> None:
     terminal.say("\nNext:", style="bold")
+    terminal.say(f"  open {shlex.quote(shown(folder / REPORT))}")
+    model = shlex.quote(f"model={shown(folder)}")
     if result.task == "opsd":
-        model = shlex.quote(f"model={shown(folder)}")
         terminal.say(f"  python -m project.generate {model} input=QUESTIONS.jsonl output=answers.jsonl")
     else:
-        use = f'import project; print(project.load({_python(shown(folder))}).encode_query(["a red apple"]).shape)'
-        terminal.say(f"  python -c {shlex.quote(use)}")
+        terminal.say(f"  python -m project.encode {model} side=document input=ITEMS.csv output=embeddings.parquet")
+    terminal.say(f"  python -m project.export {model} output=exported")
     terminal.say(f"  {ui_command(config)}")
     if "demo" in config.choices:
         terminal.say(f"  python -m project.train task={result.task} data.path=YOUR_ROWS.jsonl")
+
+
+def parts_table(metric: str, scores: Mapping[str, Figures]) -> Table | None:
+    """A row for each set and Matryoshka dimension, if there are any: its test metric under each model."""
+    names = [name for name in scores["base"]["test"] if name.endswith(f"/{metric}")]
+    table = terminal.table(f"test {metric}", *scores)
+    for name in names:
+        table.add_row(name.rpartition("/")[0], *(figure(of["test"].get(name)) for of in scores.values()))
+    return table if names else None
 
 
 def rank_jobs(finished: Sequence[tuple[str, Path, Result]], failed: Sequence[tuple[str, str]]) -> None:
@@ -91,12 +110,10 @@ def rank_jobs(finished: Sequence[tuple[str, Path, Result]], failed: Sequence[tup
         score = job[2].validation_score
         return job[2].metric, math.inf if math.isnan(score) else -score if job[2].higher_is_better else score
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for column in ("job", "metric", "base val", "val", "test", "chosen", "folder"):
-        table.add_column(column, overflow="fold")
+    table = terminal.table("job", "metric", "base val", "val", "test", "chosen", "folder")
     for name, folder, result in sorted(finished, key=merit):
         places = (("base", "val"), (result.chosen, "val"), (result.chosen, "test"))
-        scores = (_figure(result.scores[model][split][result.metric]) for model, split in places)
+        scores = (figure(result.scores[model][split][result.metric]) for model, split in places)
         table.add_row(name, result.metric, *scores, result.chosen, folder.name)
     terminal.say()
     if finished:
@@ -106,7 +123,7 @@ def rank_jobs(finished: Sequence[tuple[str, Path, Result]], failed: Sequence[tup
         terminal.say(f"FAILED {name}: {error.splitlines()[-1 if 'Traceback' in error else 0]}", style="red")
 
 
-def _figure(value: float | None) -> str:
+def figure(value: float | None) -> str:
     return "nan" if value is None else f"{value:.3f}"
 
 
@@ -124,18 +141,12 @@ def shown(path: Path) -> str:
     return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
 
 
-def _python(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
-
-
 def score_table(metric: str, scores: Mapping[str, Figures], chosen: str | None = None) -> Table:
-    """A row for each model: the validation metric that ranks them, and every test metric."""
-    columns = [("val", metric), *(("test", name) for name in scores["base"]["test"])]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.add_column(overflow="fold")
-    for split, name in columns:
-        table.add_column(f"{split}\n{name}", justify="right", no_wrap=True)
+    """A row for each model: the validation metric that ranks them, and the test metrics over all sets."""
+    overall = [name for name in scores["base"]["test"] if "/" not in name]
+    columns = [("val", metric), *(("test", name) for name in overall)]
+    table = terminal.table("", *(f"{split}\n{name}" for split, name in columns))
     for model, figures in scores.items():
-        cells = (_figure(figures[split].get(name)) for split, name in columns)
+        cells = (figure(figures[split].get(name)) for split, name in columns)
         table.add_row(model + " *" * (model == chosen), *cells, style="bold green" if model == chosen else None)
     return table

@@ -18,6 +18,7 @@ from project.runs.config import PRECISIONS, RunConfig
 from project.runs.inputs import Inputs
 from project.runs.launch import distributed
 from project.runs.launch.placement import Placement
+from project.runs.reading import list_skipped
 from project.runs.result import Result
 from project.runs.run import Run
 from project.runs.state import State
@@ -90,8 +91,8 @@ def _describe(run: Run) -> None:
     devices = f"{ranks.count()} × " * (ranks.count() > 1) + run.tuner.backbone.device.type
     summary.fact("device", f"{devices}, {run.manifest.dtype}; {trained:,} of {total:,} weights trained")
     if run.splits.skipped:
-        folders.write_json(run.folder / cautions.SKIPPED, {"rows": [row._asdict() for row in run.splits.skipped]})
-    for caution in cautions.before_training(run):
+        folders.write_json(run.folder / cautions.SKIPPED, {"rows": list_skipped(run.splits.skipped)})
+    for caution in cautions.before_training(run.splits, run.tuner.backbone):
         terminal.warn(caution)
     terminal.say()
     fingerprints = {f"fingerprint.{name}": fingerprint(rows) for name, rows in run.splits.named().items()}
@@ -119,8 +120,7 @@ def _fit(run: Run, device: torch.device, place: Placement) -> Result:
         enable_model_summary=False,
         default_root_dir=run.folder,
     )
-    weights, apart = run.config.data.weights, run.config.data.one_set_per_batch
-    batches = Batches(run.splits.train, plan.batch_size, plan.seed, tuner.preparer(), weights, one_set_per_batch=apart)
+    batches = Batches.of(run.splits.train, run.config.data, plan.seed, tuner.preparer())
     try:
         trainer.fit(tuner, datamodule=DataModule(batches, range(tuner.step, plan.steps), plan.workers))
     except (RuntimeError, MemoryError) as error:

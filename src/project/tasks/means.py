@@ -1,26 +1,30 @@
 """The outcomes of single rows to the metrics of a split."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+Outcome = Mapping[str, Any]
+
 
 def means_by_set(
-    rows: Sequence[Mapping[str, Any]], names: Sequence[str], weight: str | None = None
+    rows: Sequence[Outcome], names: Sequence[str], weight: str | None = None
 ) -> dict[str, float]:
-    """The mean of each name over all rows that have it, then as `SET/name` over those of each named set.
+    """`weight` is the key of what each row counts for."""
+    return {
+        metric: fmean([row[name] for row in having], [row[weight] for row in having] if weight else None)
+        for metric, name, having in by_set(rows, names)
+    }
 
-    `weight` is the key of what each row counts for.
-    """
-    groups: dict[str, list[Mapping[str, Any]]] = defaultdict(list, {"": list(rows)})
+
+def by_set(rows: Sequence[Outcome], names: Sequence[str]) -> Iterator[tuple[str, str, list[Outcome]]]:
+    """Each metric, its key in a row, and its rows: `name` for all that have it, then `SET/name` for each named set."""
+    groups: dict[str, list[Outcome]] = defaultdict(list, {"": list(rows)})
     for row in rows:
         if row["set"]:
             groups[f"{row['set']}/"].append(row)
-    means = {}
     for prefix, group in groups.items():
         for name in names:
             if having := [row for row in group if name in row]:
-                weights = [row[weight] for row in having] if weight else None
-                means[prefix + name] = fmean([row[name] for row in having], weights)
-    return means
+                yield prefix + name, name, having

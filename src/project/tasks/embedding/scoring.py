@@ -27,7 +27,7 @@ from project.tasks.tuner import Scores
 Entry = tuple[int, Item, str]
 """A place in the matrix of queries and then documents, the item there, and its instruction."""
 
-_SCORES_PER_BLOCK = 2**22
+SCORES_PER_BLOCK = 2**22
 _TOP = 5
 _COLLAPSED = 1e-4
 _SPREAD_SAMPLE = 10_000
@@ -63,7 +63,7 @@ def embed_retrieval(
             embeddings[chunk.places] = embed(backbone, chunk.items, readout.pooling).cpu()
             advance(len(chunk.items))
     if ranks.count() > 1:
-        for block in embeddings.split(max(1, _SCORES_PER_BLOCK // backbone.width)):
+        for block in embeddings.split(max(1, SCORES_PER_BLOCK // backbone.width)):
             block.copy_(ranks.add_up(block.to(backbone.device)))
     return embeddings[:asked], embeddings[asked:]
 
@@ -115,7 +115,7 @@ def _outcomes(queries: Tensor, documents: Tensor, search: Search, *, with_top: b
     # Equal documents are scored once: a matrix product may round equal columns differently, and so break their tie.
     distinct, column = documents.nan_to_num().unique(dim=0, return_inverse=True)
     distinct[column[~documents.isfinite().all(1)]] = torch.nan
-    size, corpus = max(1, _SCORES_PER_BLOCK // len(documents)), np.array(search.documents)
+    size, corpus = max(1, SCORES_PER_BLOCK // len(documents)), np.array(search.documents)
     for block, right in zip(queries.split(size), chunked(search.relevant, size), strict=True):
         scores = (block @ distinct.T)[:, column]
         relevant = torch.from_numpy(as_mask([corpus.searchsorted(each) for each in right], len(corpus)))

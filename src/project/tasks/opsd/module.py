@@ -111,11 +111,7 @@ class OpsdTuner(Tuner):
         self.eval()
         if self.metric == "divergence":
             return self._exam.divergence(rows, label, self._viewer, self._losses)
-
-        def answer(views: Sequence[View]) -> list[Completion]:
-            return complete(self.backbone, [view.student for view in views], self.settings.max_new_tokens)
-
-        return self._exam.accuracy(rows, label, Viewer(self.backbone.collator, None), answer)
+        return self._exam.student(self.backbone, rows, label, self.settings.max_new_tokens)
 
     def audit(self, base: Scores) -> Scores:
         def answer(views: Sequence[View]) -> list[Completion]:

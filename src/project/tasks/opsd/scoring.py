@@ -14,7 +14,8 @@ from project import terminal
 from project.data.loader import Loader, chunked
 from project.data.privileged.context import Lesson
 from project.data.store import places_by_set
-from project.models.sampling import Completion
+from project.models.backbone import Backbone
+from project.models.sampling import Completion, complete
 from project.tasks import ranks
 from project.tasks.means import means_by_set
 from project.tasks.opsd.answers import extract
@@ -31,6 +32,14 @@ class Exam:
     scorer: str
     chunk: ChunkSize
     workers: int
+
+    def student(self, backbone: Backbone, rows: Sequence[Lesson], label: str, max_new_tokens: int) -> Scores:
+        """The accuracy of greedy answers to the plain questions."""
+
+        def answer(views: Sequence[View]) -> list[Completion]:
+            return complete(backbone, [view.student for view in views], max_new_tokens)
+
+        return self.accuracy(rows, label, Viewer(backbone.collator, None), answer)
 
     def accuracy(
         self, rows: Sequence[Lesson], label: str, viewer: Viewer, answer: Callable[[Sequence[View]], list[Completion]]

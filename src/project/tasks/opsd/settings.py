@@ -2,13 +2,22 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from project.models.settings import absolute_if_local
 from project.settings import Settings
 
 SELF_TEACHERS = ("fixed", "ema", "live")
 SCORERS = ("match", "relaxed")
+
+
+def _known_scorer(value: str) -> str:
+    if value not in SCORERS and ":" not in value:
+        raise ValueError("it should be match, relaxed, or a function of yours as file.py:function")
+    return value
+
+
+Scorer = Annotated[str, AfterValidator(_known_scorer)]
 
 
 class OpsdSettings(Settings):
@@ -24,20 +33,13 @@ class OpsdSettings(Settings):
     clip_entry: PositiveFloat | None = None
     clip_token: PositiveFloat | None = None
     rollouts: Literal["all", "wrong"] = "all"
-    scorer: str = "match"
+    scorer: Scorer = "match"
     examples_every: PositiveInt | None = None
 
     @field_validator("teacher")
     @classmethod
     def _whole_path(cls, value: str) -> str:
         return value if value in SELF_TEACHERS else absolute_if_local(value)
-
-    @field_validator("scorer")
-    @classmethod
-    def _known_scorer(cls, value: str) -> str:
-        if value not in SCORERS and ":" not in value:
-            raise ValueError("it should be match, relaxed, or a function of yours as file.py:function")
-        return value
 
     @model_validator(mode="after")
     def _sampled_is_reverse_kl(self) -> Self:

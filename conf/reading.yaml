@@ -1,0 +1,27 @@
+# Which rows a command reads, and how many at a time.
+data:
+  path: null # a file, a folder or a Hugging Face data set; train runs its demo without one
+  image_root: null # where image paths start; null is beside each data file
+  subset: null # a data set's configuration, or a folder inside path
+  split: null # the split to read; null is train, and for evaluate test
+  max_rows: null # read only the first rows of each split
+  columns: # your file's name for each of ours, where its format is not recognised
+    query_text: null
+    query_image: null
+    positive_text: null
+    positive_image: null
+    negative_text: null
+    negative_image: null
+    image: null # a captioned picture, or with task=opsd a question's
+    text: null # that picture's caption
+    prompt: null # this and the rest are for task=opsd
+    answer: null
+    hint: null
+    visual_fact: null
+    evidence_bbox: null
+    teacher_prompt: null
+  sets: {} # in place of path: NAME.path, and if you like NAME.weight, .query_instruction, .document_instruction and any key above
+  on_error: stop # or skip, which leaves bad rows out and lists them
+  fetch_urls: false # download images that are given as http(s) URLs
+  chunk_size: null # rows a forward pass on one rank; saves memory and leaves the result as it is
+  workers: null # loader processes; null is 0 on a CPU and up to 4 with a GPU

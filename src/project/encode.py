@@ -1,0 +1,18 @@
+"""`python -m project.encode`: embed each row of a file."""
+
+from omegaconf import DictConfig
+
+from project import terminal
+from project.cli.command import run_command
+from project.runs.composition import model_command_config
+from project.runs.encoding import EncodeConfig, encode_file
+from project.runs.summary import shown
+
+
+def main(composed: DictConfig) -> None:
+    config = model_command_config(composed, EncodeConfig, "embedding")
+    terminal.say(f"Wrote {encode_file(config)} embeddings to {shown(config.output)}.")
+
+
+if __name__ == "__main__":
+    run_command(main, "encode")

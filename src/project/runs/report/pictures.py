@@ -1,0 +1,46 @@
+"""Curves and thumbnails as `data:` URLs, so that the page needs no other file."""
+
+import base64
+import io
+from collections.abc import Collection, Mapping
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from project.data.images import Picture
+
+_LINE, _MARK, _AXES = "#2563eb", "#d97706", "#6b7280"
+_FEW_POINTS = 30
+
+
+def curve(points: Mapping[int, float], marked: Collection[int] = ()) -> str:
+    """Values by step, with a ring around those at the `marked` steps."""
+    figure = Figure((3.4, 1.9))
+    figure.subplots_adjust(left=0.17, right=0.97, bottom=0.15, top=0.9)
+    axes = figure.subplots()
+    axes.plot(list(points), list(points.values()), "o-" if len(points) < _FEW_POINTS else "-", c=_LINE, lw=1.3, ms=3)
+    rings = [step for step in marked if step in points]
+    axes.plot(rings, [points[step] for step in rings], "o", ms=9, mfc="none", mec=_MARK, mew=1.5)
+    axes.margins(0.06, 0.1)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    axes.yaxis.set_major_formatter("{x:.3g}")
+    axes.tick_params(labelsize=8, colors=_AXES, length=0)
+    axes.grid(axis="y", color=_AXES, alpha=0.2)
+    axes.set_frame_on(False)
+    drawn = io.BytesIO()
+    with rc_context({"svg.hashsalt": "vlmtune"}):
+        figure.savefig(drawn, format="svg", transparent=True, metadata={"Date": None})
+    return _url("image/svg+xml", drawn.getvalue())
+
+
+def thumbnail(picture: Picture, side: int) -> str:
+    image = picture.decode().copy()
+    image.thumbnail((side, side))
+    image.save(drawn := io.BytesIO(), "JPEG", quality=85)
+    return _url("image/jpeg", drawn.getvalue())
+
+
+def _url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

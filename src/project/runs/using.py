@@ -1,0 +1,70 @@
+"""What the commands that use a model, without training it, share."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import InstanceOf
+
+from project import folders, terminal
+from project.data.collator_settings import CollatorSettings
+from project.data.rows import Row
+from project.errors import UserError, is_out_of_memory
+from project.models.choice import Choice
+from project.models.settings import DtypeName
+from project.runs import quiet
+from project.runs.reading import refuse_images
+from project.settings import Settings
+
+if TYPE_CHECKING:
+    from project.models.backbone import Backbone
+
+
+class ModelCommand(Settings):
+    choice: InstanceOf[Choice]
+    dtype: DtypeName | None
+
+    @contextmanager
+    def loaded(self, rows: Sequence[Row], memory_key: str) -> Iterator["Backbone"]:
+        """The model, for a block that shows it `rows`. `memory_key` is what to lower if memory runs out."""
+        manifest = self.choice.manifest
+        if not manifest.model_profile.vision_tower:
+            refuse_images(rows, self.choice.source.path)
+        with terminal.progress("Loading the model", None):
+            from project.models.loading import load_backbone
+
+            quiet.silence_libraries()
+            backbone = load_backbone(self.choice, None, self.dtype)
+        try:
+            yield backbone
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(f"The {backbone.device.type} device ran out of memory. Lower {memory_key}.") from error
+        if backbone.cut:
+            terminal.warn(tell_cuts(len(backbone.cut), backbone, manifest.collator))
+
+    @property
+    def run(self) -> Path | None:
+        """The run that trained the model, if its weights are still in that folder."""
+        return folders.run_around(self.choice.weights) if self.choice.weights else None
+
+
+def tell_cuts(count: int, backbone: "Backbone", asked: CollatorSettings) -> str:
+    limit = backbone.collator.max_length
+    fix = "Raise collator.max_length." if limit == asked.max_length else "The model reads no more than that."
+    return f"The text of {count} item(s) was cut to fit {limit} tokens. {fix}"
+
+
+def check_output(output: Path, suffix: str, inputs: Iterable[Path | None]) -> None:
+    """Makes its folder, so that a place that can't be written to is found before the work."""
+    read = [path.resolve() for path in inputs if path]
+    if output.suffix != suffix or output.is_dir() or output.resolve() in read:
+        raise UserError(f"output is {output}. It must be a {suffix} file other than the input.")
+    if output.exists() and any(output.resolve().is_relative_to(folder) for folder in read):
+        raise UserError(f"{output} exists, and lies in a folder that this command reads. Choose another output.")
+    if folders.is_own_file(output):
+        raise UserError(f"{output} belongs to a run or a model. Choose another output.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    folders.check_writable(output)

@@ -12,6 +12,8 @@ from project.errors import UserError
 
 MANIFEST = "vlmtune.json"
 """Says how to use the weights beside it."""
+EXPORT = "export.json"
+"""Says how close an export is to the tuned model, and lists its files."""
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TRAINED_WEIGHTS = "trained.safetensors"
@@ -122,6 +124,10 @@ def is_run(folder: Path) -> bool:
 def run_around(path: Path) -> Path | None:
     """The run whose folder `path` lies in."""
     return next(filter(is_run, path.resolve().parents), None)
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if not file.is_dir())
 
 
 def is_own_file(file: Path) -> bool:

@@ -87,6 +87,10 @@ class Collator:
                 inputs[name] = padded([item.token_types for item in items], 0)
         return inputs
 
+    def special_tokens(self, prompt: str) -> tuple[str, str]:
+        """What the tokenizer puts before and after a raw prompt, spelled out."""
+        return self._template.special_tokens(prompt)
+
     def agrees_with_processor(self) -> bool:
         """Whether an image that is prepared apart from its text gives the ids that the processor gives for both."""
         image, text = Image.new("RGB", (56, 56)), "What is it?"

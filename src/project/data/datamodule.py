@@ -44,7 +44,9 @@ class Batches(Generic[R]):
         self._epoch, self._batches = -1, list[np.ndarray]()
 
     @classmethod
-    def of(cls, rows: Sequence[R], data: DataSettings, seed: int, prepare: Callable[[Sequence[R]], Any]) -> "Batches[R]":
+    def of(
+        cls, rows: Sequence[R], data: DataSettings, seed: int, prepare: Callable[[Sequence[R]], Any]
+    ) -> "Batches[R]":
         return cls(rows, data.batch_size, seed, prepare, data.weights, one_set_per_batch=data.one_set_per_batch)
 
     def rows(self, step: int) -> list[R]:

@@ -50,6 +50,12 @@ class Template:
         marks = [-1, *(index for index, token in enumerate(ids) if token == self._image_id), len(ids)]
         return [ids[start + 1 : end] for start, end in pairwise(marks)]
 
+    def special_tokens(self, frame: str) -> tuple[str, str]:
+        if not self._adds_special_tokens(frame):
+            return "", ""
+        spell = self.tokenizer.convert_ids_to_tokens
+        return "".join(spell(self._opening)), "".join(spell(self._closing))
+
     def _adds_special_tokens(self, frame: str) -> bool:
         """As transformers decides it: a tokenizer trusts its chat template, and a processor looks for a BOS in it."""
         if self._settings.prompt is None and not self.image_token:

@@ -100,7 +100,9 @@ def choose(asked: Asked, task: str | None, *, scores: bool = False) -> Choice:
     if own not in (None, task) or stated.get("name") not in (None, task):
         trained = f"{asked.values['model']} was trained with" if own not in (None, task) else "The command line has"
         raise UserError(f"{trained} task={'opsd' if task == 'embedding' else 'embedding'}, and this needs task={task}.")
-    using, scoring = (Readout.model_fields, "matryoshka_dims") if task == "embedding" else (["max_new_tokens"], "scorer")
+    using, scoring = (
+        (Readout.model_fields, "matryoshka_dims") if task == "embedding" else (["max_new_tokens"], "scorer")
+    )
     usable = {f"task.{key}" for key in (*using, *[scoring] * scores)}
     if idle := sorted(key for key in asked.typed - usable if key.startswith(("task.", "privileged_profile"))):
         raise UserError(f"{idle[0]} has no bearing on this command, for a model of task={task}. Remove it.")

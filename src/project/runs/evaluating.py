@@ -75,7 +75,9 @@ def _score(config: EvaluateConfig, backbone: "Backbone", rows: Sequence[Any]) ->
     if manifest.readout:
         return score_pairs(backbone, manifest.readout, rows, size, workers, "Scoring", config.task.matryoshka_dims)
     assert manifest.max_new_tokens
-    return Exam(config.task.scorer, ChunkSize(size), workers).student(backbone, rows, "Scoring", manifest.max_new_tokens)
+    return Exam(config.task.scorer, ChunkSize(size), workers).student(
+        backbone, rows, "Scoring", manifest.max_new_tokens
+    )
 
 
 def _doubts(config: EvaluateConfig, scores: "Scores", count: int) -> list[str]:

@@ -22,7 +22,7 @@ def _names(value: Any) -> Any:
 
 
 class OtherStore(Settings):
-    """Where a scored merge is logged. None is where its run was."""
+    """Where a scored merge, or an export, is logged. None is where its run was."""
 
     uri: str | None = None
     experiment: str | None = None

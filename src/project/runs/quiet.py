@@ -37,6 +37,7 @@ def silence_libraries() -> None:
         "lightning.pytorch",
         "lightning.fabric",
         "alembic",
+        "sentence_transformers",
         "urllib3",
         "torch.utils.flop_counter",
     ):

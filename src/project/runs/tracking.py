@@ -96,6 +96,22 @@ class Tracker:
         else:
             self._send(lambda client, run: client.log_artifact(run, str(path), under or None))
 
+    def model(self, settings: TrackingSettings, folder: Path, name: str | None) -> str:
+        """Logs a saved MLflow model, registers it if there is a name, and returns its URI. A failure is an error."""
+        assert self._client and self.run_id
+        with _refusals(settings):
+            self._client.log_artifacts(self.run_id, str(folder), "model")
+            uri = f"runs:/{self.run_id}/model"
+            if name is None:
+                return uri
+            try:
+                self._client.create_registered_model(name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            source = f"{self._client.get_run(self.run_id).info.artifact_uri}/model"
+            return f"models:/{name}/{self._client.create_model_version(name, source, self.run_id).version}"
+
     def end(self, status: str) -> None:
         missed, self._missed = self._missed, []
         for call in (*missed, lambda client, run: client.set_terminated(run, status)):

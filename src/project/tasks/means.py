@@ -8,9 +8,7 @@ from typing import Any
 Outcome = Mapping[str, Any]
 
 
-def means_by_set(
-    rows: Sequence[Outcome], names: Sequence[str], weight: str | None = None
-) -> dict[str, float]:
+def means_by_set(rows: Sequence[Outcome], names: Sequence[str], weight: str | None = None) -> dict[str, float]:
     """`weight` is the key of what each row counts for."""
     return {
         metric: fmean([row[name] for row in having], [row[weight] for row in having] if weight else None)

@@ -29,7 +29,9 @@ def of_searches(pairs: Sequence[Pair], before: Sequence[Outcome], after: Sequenc
 
     def results(outcome: Outcome) -> dict[str, Any]:
         top = list(zip(outcome["top"], outcome["top_scores"], strict=True))[:_RESULTS]
-        found = [{"item": retrieval.documents[at], "score": score, "right": at in outcome["right"]} for at, score in top]
+        found = [
+            {"item": retrieval.documents[at], "score": score, "right": at in outcome["right"]} for at, score in top
+        ]
         return {"rank": outcome["rank"], "top": found}
 
     def card(place: int) -> Card:
@@ -47,7 +49,9 @@ def of_answers(
 ) -> list[Shelf]:
     """Where there are no answers, the teacher gave none either, and the rows are ranked by their divergence."""
     is_judged = any("accuracy" in outcome for outcome in after)
-    places = [place for place, outcome in enumerate(after) if outcome.get("accuracy", outcome.get("divergence")) is not None]
+    places = [
+        place for place, outcome in enumerate(after) if outcome.get("accuracy", outcome.get("divergence")) is not None
+    ]
 
     def card(index: int) -> Card:
         place = places[index]

@@ -1,0 +1,55 @@
+"""An export as an MLflow pyfunc model. Logged models name this module, so it must keep its name."""
+
+import base64
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from PIL import Image
+
+import project
+from project.data.cells import is_absent
+from project.errors import UserError
+
+
+class _Served:
+    def __init__(self, folder: str) -> None:
+        self._model = project.load(folder)
+
+    def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> Any:
+        """Takes a list of strings, or rows with `text` and `image`. An embedder's `side` param is query or document."""
+        rows = model_input.to_dict("records") if hasattr(model_input, "columns") else model_input
+        items = [_item(row) if isinstance(row, Mapping) else row for row in rows] if _is_list(rows) else rows
+        if hasattr(self._model, "generate"):
+            return self._model.generate(items)
+        if (side := (params or {}).get("side")) not in ("query", "document"):
+            raise UserError(f"The param side is {side!r}. Set it to query or document.")
+        return getattr(self._model, f"encode_{side}")(items)
+
+
+def _is_list(value: Any) -> bool:
+    return not isinstance(value, str | Mapping)
+
+
+def _item(row: Mapping[str, Any]) -> dict[str, Any]:
+    item = {name: cell for name, cell in row.items() if not is_absent(cell)}
+    if "image" in item:
+        images = item["image"] if isinstance(item["image"], list | tuple) else [item["image"]]
+        item["image"] = list(map(_image, images))
+    return item
+
+
+def _image(cell: Any) -> Image.Image:
+    """Never a path, with which a request could read the server's files."""
+    if isinstance(cell, Image.Image):
+        return cell
+    try:
+        content = cell if isinstance(cell, bytes) else base64.b64decode(cell.split(";base64,")[-1], validate=True)
+        return Image.open(io.BytesIO(content))
+    except (AttributeError, ValueError, OSError) as error:
+        raise UserError("An image must be the bytes of its file, or those in base64. Paths are not read.") from error
+
+
+def _load_pyfunc(data_path: str) -> _Served:
+    """The name that MLflow looks for."""
+    return _Served(data_path)

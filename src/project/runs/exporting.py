@@ -1,0 +1,84 @@
+"""Exporting a model: what is checked before torch loads, and what is said after."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from project import folders, terminal
+from project.data.settings import AbsolutePath, Name
+from project.errors import UserError
+from project.models.settings import DtypeName
+from project.runs import quiet
+from project.runs.config import RunConfig, TrackingSettings
+from project.runs.merge_config import OtherStore
+from project.runs.result import RESULT, Result
+from project.runs.state import State
+from project.runs.summary import shown
+from project.runs.using import ModelCommand
+
+
+class Logging(OtherStore):
+    log: bool
+    register_as: Annotated[Name | None, Field(alias="register", min_length=1)]
+
+
+class ExportConfig(ModelCommand):
+    output: AbsolutePath
+    dtype: DtypeName
+    tracking: Logging
+
+
+def export(config: ExportConfig) -> None:
+    _check_output(config)
+    store = _store(config)
+    with terminal.progress("Loading libraries", None):
+        from project.models.exports.writing import write_export
+        from project.runs.logging_models import logging_model
+
+        quiet.silence_libraries()
+    state = State.read(config.run) if config.run else None
+    with logging_model(store, state and state.mlflow_run_id, config.output, config.tracking.register_as):
+        parity = write_export(config.choice, config.dtype, config.output, _scores(config))
+        terminal.say(f"Wrote {shown(config.output)}, in {config.dtype}.")
+        terminal.say(parity.account)
+        for warning in parity.warnings:
+            terminal.warn(warning)
+    terminal.say("\nNext:", style="bold")
+    terminal.say(f"  cat {shlex.quote(shown(config.output / 'README.md'))}")
+
+
+def _store(config: ExportConfig) -> TrackingSettings | None:
+    given = config.tracking.model_dump(include={"uri", "experiment"}, exclude_none=True)
+    if config.tracking.log or config.tracking.register_as:
+        return TrackingSettings.parse((RunConfig.read(config.run).tracking.model_dump() if config.run else {}) | given)
+    if given:
+        raise UserError(f"tracking.{next(iter(given))} does nothing without tracking.log=true. Add that, or remove it.")
+    return None
+
+
+def _check_output(config: ExportConfig) -> None:
+    output, choice = config.output.resolve(), config.choice
+    for source in filter(None, (choice.weights, None if choice.source.revision else Path(choice.source.path))):
+        if output.is_relative_to(source) or source.is_relative_to(output):
+            raise UserError(f"output is {config.output}, and the model is in {source}. Choose a folder apart from it.")
+    if (run := folders.run_around(output)) and output.relative_to(run).parts[0] in folders.RUN_FOLDERS:
+        raise UserError(f"{config.output} belongs to that run. Choose another output, such as {run / 'export'}.")
+    if output.exists() and not output.is_dir():
+        raise UserError(f"{config.output} is a file. Set output to a new folder.")
+    known = folders.read_json(output / folders.EXPORT)["files"] if (output / folders.EXPORT).is_file() else []
+    if others := [name for name in folders.files_in(output) if name not in known]:
+        raise UserError(f"{config.output} holds {others[0]}, which no export wrote. Set output to a new folder.")
+
+
+def _scores(config: ExportConfig) -> dict[str, dict[str, float | None]]:
+    """Those of the run, if it scored these very weights."""
+    if not (config.run and config.choice.weights and (config.run / RESULT).is_file()):
+        return {}
+    result, used = Result.read(config.run), config.choice.manifest
+    names = {"model": result.chosen, "merged": "merged", result.best: "best", "checkpoints/last": "last"}
+    name = names.get(config.choice.weights.relative_to(config.run).as_posix())
+    if name not in result.scores or used != used.read(config.choice.weights):
+        return {}
+    return {"base": result.scores["base"]["test"], "this model": result.scores[name]["test"]}

@@ -29,6 +29,13 @@ def backbone_of(checkpoint):
 
 
 @pytest.fixture(scope="session")
+def embedder(checkpoint, tmp_path_factory):
+    """The folder of a tuned tiny Qwen2-VL, whose two sides have different instructions."""
+    backbone = helpers.add_lora(helpers.load_backbone("qwen2_vl", checkpoint("qwen2_vl")))
+    return helpers.save_model(backbone, tmp_path_factory.mktemp("embedder") / "model", document_instruction="Say.")
+
+
+@pytest.fixture(scope="session")
 def pairs_file(tmp_path_factory):
     return helpers.write_pairs(tmp_path_factory.mktemp("pairs"))
 
@@ -71,6 +78,30 @@ def command(tmp_path, monkeypatch, capfd, empty_store):
             except SystemExit as exit:
                 code = exit.code
         return Outcome(code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def ok(command):
+    """Runs a command that must succeed, and returns what it printed."""
+
+    def run(name, *arguments):
+        outcome = command(name, *arguments)
+        assert (outcome.code, outcome.err) == (0, "")
+        return outcome.out
+
+    return run
+
+
+@pytest.fixture
+def refused(command):
+    """Runs a command that must fail, and returns its one message."""
+
+    def run(name, *arguments):
+        outcome = command(name, *arguments)
+        assert outcome.code == 1 and outcome.err.count("\n") == 1, outcome.err
+        return outcome.err
 
     return run
 

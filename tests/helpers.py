@@ -16,7 +16,7 @@ from project.data.privileged.settings import PrivilegedProfile
 from project.data.rows import Item
 from project.models import registry
 from project.models.loading import backbone_class
-from project.models.settings import LoraSettings, Profile
+from project.models.settings import LoraSettings, Manifest, Profile
 from project.models.source import Source
 from project.settings import CONF
 
@@ -45,6 +45,10 @@ def mixed_items():
 def write_jsonl(file, rows):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return file
+
+
+def read_jsonl(file):
+    return [json.loads(line) for line in Path(file).read_text(encoding="utf-8").splitlines()]
 
 
 def write_pairs(folder, count=40, *, images=True):
@@ -104,6 +108,23 @@ def add_lora(backbone, *, gradient_checkpointing=False, balance_loss=0, **lora):
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)
     return backbone.eval()
+
+
+def save_model(backbone, folder, task="embedding", **readout):
+    """As a run saves a checkpoint."""
+    folder.mkdir(parents=True)
+    backbone.save(folder)
+    usage = {"name": task, "max_new_tokens": 4, **backbone.profile.readout.model_dump(), **readout}
+    settings = backbone.collator.settings
+    Manifest.describing(backbone.source, backbone.profile, settings, usage, "float32", backbone.quantization).write(
+        folder
+    )
+    return folder
+
+
+def as_python(item):
+    """An item as a caller spells it."""
+    return {"text": item.text, "image": [picture.decode() for picture in item.pictures]}
 
 
 def gradients(tuner):

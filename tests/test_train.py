@@ -79,7 +79,7 @@ def test_a_run_learns_and_leaves_its_folder_and_its_mlflow_record(train, pairs_f
     assert result["scores"]["merged"]["val"]["mrr"] > result["scores"]["base"]["val"]["mrr"] + 0.15
     assert (result["format"], result["task"], result["metric"]) == (1, "embedding", "mrr")
     assert sorted(entry.name for entry in Path("run").iterdir()) == sorted(
-        ["checkpoints", "config.yaml", "merged", "model", "result.json", "scores", "state.json"]
+        "checkpoints config.yaml curves.jsonl merged model report.html result.json scores state.json".split()  # noqa: SIM905
     )
     assert {f"checkpoints/{entry.name}" for entry in Path("run/checkpoints").iterdir()} == {
         *result["merged_from"],
@@ -97,7 +97,8 @@ def test_a_run_learns_and_leaves_its_folder_and_its_mlflow_record(train, pairs_f
         assert run.data.metrics[f"{name}/test/recall_at_1"] == scores["test"]["recall_at_1"]
     assert [point.step for point in client.get_metric_history(run.info.run_id, "train/loss")] == list(range(1, 31))
     assert [point.step for point in client.get_metric_history(run.info.run_id, "val/mrr")] == list(range(0, 31, 5))
-    assert {file.path for file in client.list_artifacts(run.info.run_id)} == {"config.yaml", "result.json", "model"}
+    artifacts = {file.path for file in client.list_artifacts(run.info.run_id)}
+    assert artifacts == {"config.yaml", "result.json", "report.html", "model"}
 
 
 @pytest.mark.parametrize("lora", ["default", "none"])

@@ -7,11 +7,7 @@ import pytest
 from PIL import Image
 
 import project
-from tests.helpers import SAMPLES, mlflow_runs, result_of, write_questions
-
-
-def read_jsonl(file):
-    return [json.loads(line) for line in Path(file).read_text().splitlines()]
+from tests.helpers import SAMPLES, mlflow_runs, read_jsonl, result_of, write_questions
 
 
 def test_a_run_merges_logs_its_audit_and_keeps_examples(train):

@@ -12,7 +12,16 @@ from project.models.embedder import embed
 from project.models.source import find_source
 from project.settings import CONF
 from tests import tiny
-from tests.helpers import add_lora, load_backbone, mixed_items, relative_error, result_of, write_pairs, write_questions
+from tests.helpers import (
+    add_lora,
+    as_python,
+    load_backbone,
+    mixed_items,
+    relative_error,
+    result_of,
+    write_pairs,
+    write_questions,
+)
 from tests.models.plain import DUAL, ENCODERS, TEXT_ONLY, plain_embedder
 
 FAMILIES = [*tiny.FAMILIES, "smolvlm2"]
@@ -100,9 +109,7 @@ def test_train_merge_and_reload_give_the_same_outputs(train, checkpoint, family,
     )
     assert len(result_of()["merged_from"]) == 2
     item = items_for(family)[0]
-    (ours,) = project.load("run/merged").encode_query(
-        [{"text": item.text, "image": [p.decode() for p in item.pictures]}]
-    )
+    (ours,) = project.load("run/merged").encode_query([as_python(item)])
     assert relative_error(ours, plain_embedder(family, checkpoint(family), "run/merged")(item)) < 1e-5
     assert relative_error(ours, plain_embedder(family, checkpoint(family))(item)) > 1e-3
 

@@ -58,7 +58,7 @@ def read_prompts(settings: InputSettings) -> Rows[Entry]:
             assert found
             return [Entry(place.original, each.prompt, place.origin) for each in found.read(record, album, place)]
 
-        return found and Format(found.columns, read)
+        return Format(found.columns, read) if found else None
 
     advice = "Name them: columns.prompt=…, and columns.image=… if there are images."
     return _read(settings, Formats(recognise, questions.known, advice, tells_unused=False))

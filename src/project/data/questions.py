@@ -47,7 +47,7 @@ def question_formats(context_columns: Iterable[str] = ()) -> Formats[Question]:
 
     def recognise(columns: Set[str], chosen: Set[str]) -> Format[Question] | None:
         asking = next((name for name in _ASKING if name in columns | chosen), None)
-        if asking not in columns:
+        if asking is None or asking not in columns:
             return None
         if asking == "messages":
             return Format(("messages", "answer", *shared), _swift)

@@ -39,7 +39,8 @@ def export(config: ExportConfig) -> None:
 
         quiet.silence_libraries()
     state = State.read(config.run) if config.run else None
-    with logging_model(store, state and state.mlflow_run_id, config.output, config.tracking.register_as):
+    parent = state.mlflow_run_id if state else None
+    with logging_model(store, parent, config.output, config.tracking.register_as):
         parity = write_export(config.choice, config.dtype, config.output, _scores(config))
         terminal.say(f"Wrote {shown(config.output)}, in {config.dtype}.")
         terminal.say(parity.account)

@@ -30,7 +30,7 @@ def difference(first: Sequence[Outcome], second: Sequence[Outcome], metric: str)
     columns = [column for rows in (first, second) for column in _columns([r for r in rows if metric in r], metric)]
 
     def gap(*columns: np.ndarray, axis: int = -1) -> np.ndarray:
-        return _mean(*columns[:2], axis=axis) - _mean(*columns[2:], axis=axis)
+        return _mean(columns[0], columns[1], axis) - _mean(columns[2], columns[3], axis)
 
     interval = _interval(gap, columns)
     return interval and Paired(float(gap(*columns)), *interval, len(columns[0]))

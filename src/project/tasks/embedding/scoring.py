@@ -100,7 +100,8 @@ def score_embeddings(
         ]
         sides = queries[asked], documents[search.documents]
         for dim in (None, *dims):
-            outcomes = _outcomes(*(shortened(side, dim) if dim else side for side in sides), search, with_top=not dim)
+            first, second = (shortened(side, dim) if dim else side for side in sides)
+            outcomes = _outcomes(first, second, search, with_top=not dim)
             for row, outcome in zip(found, outcomes, strict=True):
                 row |= {f"dim_{dim}/{name}": value for name, value in outcome.items()} if dim else outcome
         rows += found

@@ -1,0 +1,91 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import project
+from project.data import parquet_output
+from project.tasks.embedding import streaming
+from tests.helpers import noise, read_jsonl, relative_error, write_jsonl
+
+
+@pytest.fixture
+def encode(ok, embedder, monkeypatch):
+    monkeypatch.setattr(parquet_output, "BLOCK", 3)
+    monkeypatch.setattr(streaming, "_CHUNKS_A_BLOCK", 2)
+
+    def run(source, *arguments, side="document"):
+        ok("encode", f"model={embedder}", f"side={side}", f"input={source}", "output=out.parquet", *arguments)
+        table = pq.read_table("out.parquet")
+        return table.drop_columns("embedding"), np.array(table["embedding"].to_pylist())
+
+    return run
+
+
+@pytest.mark.parametrize("side", ["query", "document"])
+def test_each_row_keeps_its_columns_and_its_place_and_gets_the_embedding_of_its_side(
+    encode, embedder, pairs_file, side
+):
+    table, vectors = encode(pairs_file, "chunk_size=4", side=side)
+    rows, model = read_jsonl(pairs_file), project.load(embedder)
+    assert [{name: cell for name, cell in row.items() if cell is not None} for row in table.to_pylist()] == rows
+    images = [pairs_file.parent / row["query_image"] if "query_image" in row else None for row in rows]
+    queries = [{"text": row.get("query_text"), "image": image} for row, image in zip(rows, images, strict=True)]
+    expected = (
+        model.encode_query(queries) if side == "query" else model.encode_document([r["positive_text"] for r in rows])
+    )
+    assert relative_error(vectors, expected) < 1e-5
+    assert pq.read_schema("out.parquet").field("embedding").type == pa.list_(pa.float32(), 32)
+
+
+def test_a_parquet_file_keeps_its_types_and_a_csv_its_spelling(encode):
+    given = pa.table(
+        {"id": pa.array(range(5), pa.int8()), "text": list("abcde"), "at": pa.array(range(5), pa.timestamp("ms"))}
+    )
+    pq.write_table(given, "in.parquet")
+    assert encode("in.parquet")[0].equals(given)
+    Path("in.csv").write_text("SKU;Désignation du produit\n007;NA\n1e5;null\n", encoding="utf-8")
+    table, _ = encode("in.csv", "columns.text=Désignation du produit")
+    assert table.to_pydict() == {"SKU": ["007", "1e5"], "Désignation du produit": ["NA", "null"]}
+
+
+def test_columns_that_change_their_type_late_lose_nothing(encode, tmp_path):
+    columns = {
+        "price": [1, 2, 3, 4.5],
+        "late": [None, None, None, ["x"]],
+        "mixed": ["a", "b", "c", ["d"]],
+        "huge": [2**60 + 1, 1, 2, 0.5],
+        "empty": [{}, {}, {}, {}],
+    }
+    rows = [{"text": "a", **{name: cells[n] for name, cells in columns.items()}} for n in range(4)]
+    found = encode(write_jsonl(tmp_path / "in.jsonl", rows))[0].to_pydict()
+    assert {name: found[name] for name in ("price", "late")} == {name: columns[name] for name in ("price", "late")}
+    assert all(list(map(json.loads, found[name])) == columns[name] for name in ("mixed", "huge", "empty"))
+
+
+def test_a_folder_of_pictures_can_be_cut_to_fewer_dimensions(encode, embedder, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for index in range(2):
+        noise(index).save(tmp_path / f"photos/{index}.png")
+    table, vectors = encode("photos", "dimensions=8")
+    whole = project.load(embedder).encode_document(
+        [{"image": f"photos/{name}"} for name in table["file_name"].to_pylist()]
+    )
+    assert relative_error(vectors, whole[:, :8] / np.linalg.norm(whole[:, :8], axis=1, keepdims=True)) < 1e-5
+
+
+def test_mistakes_get_one_message_and_leave_no_file(refused, embedder, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}])
+    write_jsonl(tmp_path / "done.jsonl", [{"text": "a", "Embedding": [1]}])
+    for arguments, message in [
+        (["input=in.jsonl"], "side is missing"),
+        (["input=in.jsonl", "side=doc"], "'query' or 'document'"),
+        (["input=done.jsonl", "side=query"], "has a column Embedding"),
+        (["input=in.jsonl", "side=query", "dimensions=33"], "embeddings have 32"),
+        (["input=in.jsonl", "side=query", "columns.text=title"], "title"),
+    ]:
+        assert message in refused("encode", f"model={embedder}", "output=out.parquet", *arguments)
+    assert not list(tmp_path.glob("*.parquet*"))

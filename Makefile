@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/python -m project.train
 
 test: $(READY)
-	$(BIN)/python -m pytest -m "not gpu"
+	$(BIN)/python -m pytest -m "not gpu" -n auto --maxprocesses 4 --dist worksteal
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu -rs

@@ -11,6 +11,7 @@ import pytest
 from project.runs import quiet
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 quiet.configure_environment()
 
@@ -124,7 +125,7 @@ def tiny_run(checkpoint, pairs_file, questions_file):
             "hydra.sweep.dir=run" if "-m" in given else "hydra.run.dir=run",
             *(["task.max_new_tokens=4"] if is_opsd else []),
         ]
-        keys = {argument.partition("=")[0] for argument in given}
+        keys = {str(argument).partition("=")[0] for argument in given}
         return [*(argument for argument in usual if argument.partition("=")[0] not in keys), *given]
 
     return arguments

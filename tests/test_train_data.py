@@ -18,7 +18,7 @@ def test_sets_train_together_and_are_scored_apart_with_skips_and_overlap_reporte
     words = save(tmp_path / "words.csv", [*text_rows(20), {"query_text": "q", "positive_text": ""}])
     sets = {"shapes.path": pairs_file, "words.path": words, "words.test": words, "shapes.weight": 1, "words.weight": 3}
     options = ["data.on_error=skip", "data.one_set_per_batch=true", "task.matryoshka_dims=[8]", "trainer.max_steps=2"]
-    outcome = train("data.path=null", *(f"++data.sets.{key}={value}" for key, value in sets.items()), *options)
+    outcome = train("data.path=null", *(f"data.sets.{key}={value}" for key, value in sets.items()), *options)
     result = result_of()
     scores, warnings = result["scores"]["merged"]["test"], " ".join(result["warnings"])
     for metric in ("mrr", "dim_8/mrr"):
@@ -57,7 +57,7 @@ def test_questions_are_scored_per_set_and_a_bad_box_can_be_skipped(train, questi
     blue = write_jsonl(tmp_path / "blue.jsonl", [{"prompt": "Which?", "answer": "blue"}])
     sets = {"a.path": questions_file, "b.path": other, "b.val": blue, "b.test": blue}
     options = ["data.on_error=skip", "task.scorer=judge.py:all_right", "trainer.max_steps=1", "merge=none"]
-    train("task=opsd", "data.path=null", *(f"++data.sets.{key}={value}" for key, value in sets.items()), *options)
+    train("task=opsd", "data.path=null", *(f"data.sets.{key}={value}" for key, value in sets.items()), *options)
     scores = result_of()["scores"]["best"]["test"]
     assert (scores["a/accuracy"], scores["b/accuracy"], scores["accuracy"]) == (0, 1, 1 / 5)
     assert "bbox but no image" in Path("run/skipped.json").read_text()

@@ -61,10 +61,16 @@ def test_submitit_runs_a_job_with_a_task_for_each_rank(command, tiny_run):
     assert [child.info.run_id for child in parent_and_children()[1]] == [result_of("run/0")["mlflow_run_id"]]
 
 
-def test_the_slurm_launcher_asks_for_a_task_and_a_gpu_for_each_device(command):
-    arguments = ["hydra/launcher=slurm", "trainer.devices=4", "trainer.num_nodes=2"]
-    lines = command("train", "--cfg", "hydra", "-p", "hydra.launcher", "--resolve", *arguments).out.splitlines()
-    assert {"nodes: 2", "tasks_per_node: 4", "gpus_per_node: 4"} <= set(lines)
+def test_the_slurm_launcher_asks_for_a_task_and_a_gpu_for_each_device(command, monkeypatch):
+    asked = {}
+
+    def launch(self, *_, **__):
+        asked.update(self.params)
+        raise SystemExit
+
+    monkeypatch.setattr("hydra_plugins.hydra_submitit_launcher.submitit_launcher.BaseSubmititLauncher.launch", launch)
+    command("train", "-m", "hydra/launcher=slurm", "trainer.devices=4", "trainer.num_nodes=2")
+    assert asked.items() >= {"nodes": 2, "tasks_per_node": 4, "gpus_per_node": 4}.items()
 
 
 def test_main_returns_the_chosen_models_validation_score(train, monkeypatch):

@@ -87,7 +87,7 @@ def _read(
     for name, source in sources.items():
         found.append({split: checker.read(shards, source, name) for split, shards in tables[name].items()})
         checker.check_found(source.columns)
-    return found, problems.skipped
+    return found, list(dict.fromkeys(problems.skipped))  # a file may serve as several splits
 
 
 def _joined(found: Sequence[dict[str, Rows[R]]], skipped: Sequence[BadRow]) -> Split[R]:

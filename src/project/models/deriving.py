@@ -7,7 +7,7 @@ from torch import nn
 
 from project.errors import UserError
 from project.models import pretrained
-from project.models.profile import Kind
+from project.models.profile import Kind, names_a_generator
 from project.models.source import Source
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -48,8 +48,7 @@ def _kind(config: Any, encoder: bool) -> Kind:
     if hasattr(config, "vision_config"):
         generates = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         return "vlm" if generates or "AutoModelForImageTextToText" in remote else "dual_encoder"
-    generates = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
-    return "causal_lm" if generates and not encoder else "encoder"
+    return "causal_lm" if names_a_generator(config.architectures) and not encoder else "encoder"
 
 
 def _layers(tower: Any) -> nn.Module | None:

@@ -18,6 +18,11 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def names_a_generator(architectures: list[str] | None) -> bool:
+    """Given that key of a checkpoint's config."""
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures or ())
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 _Name = Annotated[str | None, BeforeValidator(lambda value: value or None)]
 """In a config, null inherits the family's value, and an empty string clears it."""

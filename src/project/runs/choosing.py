@@ -14,7 +14,7 @@ from project.data.collator_settings import CollatorSettings
 from project.errors import UserError
 from project.models import registry
 from project.models.choice import Choice
-from project.models.profile import Profile, Readout, listed
+from project.models.profile import Profile, Readout, listed, names_a_generator
 from project.models.published import read_published
 from project.models.registry import Fields, merged
 from project.models.settings import BackboneSettings, Manifest, absolute_if_local
@@ -211,7 +211,9 @@ def _usage(source: Source) -> tuple[Fields, Fields]:
 
 def _by_type(source: Source, hooks: list[str], *, embeds: bool) -> tuple[str, Fields]:
     name = registry.name_for(source.model_type, encoder=embeds)
-    if name and not (embeds and registry.lookup(name).kind == "causal_lm"):  # an embedder may have no output layer
+    # One model_type may serve both chat models and embedders, which may have no output layer.
+    writes = not embeds and names_a_generator((source.json("config.json") or {}).get("architectures"))
+    if name and registry.lookup(name).kind != ("causal_lm" if embeds else "encoder" if writes else None):
         return name, registry.fields_of(name)
     from project.models.deriving import derive_profile
 

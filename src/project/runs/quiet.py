@@ -23,6 +23,8 @@ def configure_environment() -> None:
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    for name in ("bitsandbytes", "kernels"):  # on import, they miss a kernel that we never use
+        logging.getLogger(name).setLevel(logging.ERROR)
     if "PYTHONWARNINGS" not in os.environ:
         warnings.simplefilter("ignore")
 

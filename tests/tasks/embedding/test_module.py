@@ -119,7 +119,7 @@ def test_a_validation_pass_does_not_change_the_next_gradient(backbone_of, tmp_pa
 def test_the_first_step_is_in_training_mode_with_gradient_checkpointing_really_on(backbone_of, family):
     def watch(checkpointing):
         backbone, modes = add_lora(backbone_of(family), gradient_checkpointing=checkpointing), []
-        layer = backbone.model.get_submodule(backbone.profile.language_model).layers[0]
+        layer = backbone.model.get_submodule(backbone.profile.language_layers)[0]
         layer.mlp.register_forward_pre_hook(lambda module, _: modes.append(module.training))
         return step(tuner_of(backbone))[1], modes
 

@@ -61,11 +61,18 @@ def _meeting_place(placement: Placement) -> str:
     if placement.meeting_file:
         return Path(placement.meeting_file).as_uri()
     if placement.launcher == "SLURM":
-        slurm = SLURMEnvironment(auto_requeue=False)
-        return f"tcp://{slurm.main_address}:{slurm.main_port}"
+        # An instance of that class would refuse `srun --ntasks`, which works here.
+        first = SLURMEnvironment.resolve_root_node_address(os.environ.get("SLURM_NODELIST", "127.0.0.1"))
+        port = os.environ.get("MASTER_PORT") or _port_for(os.environ.get("SLURM_JOB_ID", "0"))
+        return f"tcp://{os.environ.get('MASTER_ADDR') or first}:{port}"
     if placement.launcher == "submitit":
-        return f"tcp://127.0.0.1:{20000 + int(os.environ['SUBMITIT_LOCAL_JOB_ID']) % 10000}"
+        return f"tcp://127.0.0.1:{_port_for(os.environ['SUBMITIT_LOCAL_JOB_ID'])}"
     return "env://"
+
+
+def _port_for(job: str) -> int:
+    """Jobs that share a node get different ports."""
+    return 20000 + int(job) % 10000
 
 
 class _ReduceOnce(DDPStrategy):

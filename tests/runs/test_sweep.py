@@ -3,9 +3,11 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
+import hydra
 import pytest
 
 from project.runs import dispatch
+from project.settings import CONF
 from tests.helpers import mlflow_runs, result_of
 from tests.processes import TRAIN, finish, saved_step, started, wait_for
 
@@ -61,16 +63,11 @@ def test_submitit_runs_a_job_with_a_task_for_each_rank(command, tiny_run):
     assert [child.info.run_id for child in parent_and_children()[1]] == [result_of("run/0")["mlflow_run_id"]]
 
 
-def test_the_slurm_launcher_asks_for_a_task_and_a_gpu_for_each_device(command, monkeypatch):
-    asked = {}
-
-    def launch(self, *_, **__):
-        asked.update(self.params)
-        raise SystemExit
-
-    monkeypatch.setattr("hydra_plugins.hydra_submitit_launcher.submitit_launcher.BaseSubmititLauncher.launch", launch)
-    command("train", "-m", "hydra/launcher=slurm", "trainer.devices=4", "trainer.num_nodes=2")
-    assert asked.items() >= {"nodes": 2, "tasks_per_node": 4, "gpus_per_node": 4}.items()
+def test_the_slurm_launcher_asks_for_a_task_and_a_gpu_for_each_device():
+    arguments = ["hydra/launcher=slurm", "trainer.devices=4", "trainer.num_nodes=2"]
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        launcher = hydra.compose("train", arguments, return_hydra_config=True).hydra.launcher
+    assert (launcher.nodes, launcher.tasks_per_node, launcher.gpus_per_node) == (2, 4, 4)
 
 
 def test_main_returns_the_chosen_models_validation_score(train, monkeypatch):

@@ -20,6 +20,7 @@ resume: null # a run's folder; or auto, which in a fixed folder starts, carries 
 
 backbone:
   gradient_checkpointing: false # recompute activations, to save memory
+  compile: false # torch.compile the language model's layers; it pays in long runs on a GPU
   balance_loss: 0.0 # for a mixture of experts, the weight of the loss that evens out their load
   feature_cache_gb: 16 # disk for a frozen vision tower's features; 0 encodes images at each use
   feature_cache_dir: null # keep them here for later runs; null keeps them for this run only

@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--font", type=Path, default=Path("/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf"))
     parser.add_argument("--names", type=Path, default=Path("/usr/share/unicode/emoji/emoji-test.txt"))
     parser.add_argument("--output", type=Path, default=OUTPUT)
+    parser.add_argument("--all", action="store_true", help="add every other emoji to train")
     arguments = parser.parse_args()
     for file in (arguments.font, arguments.names):
         if not file.is_file():
@@ -56,6 +57,7 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     for split, size in SIZES.items():
         taken, emoji = emoji[:size], emoji[size:]
+        taken += emoji[SIZES["val"] + SIZES["test"] :] if arguments.all and split == "train" else []
         rows = [
             {"query_image": {"bytes": draw(point, font), "path": f"{ord(point):x}.png"}, "positive_text": name}
             for point, name in taken

@@ -20,7 +20,7 @@ from project.data.images import Picture
 from project.data.prepared import Prepared, stack
 from project.data.rows import digest_of
 from project.errors import UserError
-from project.models import pretrained, sizing, targets, vision, weights
+from project.models import attention, fused_lora, pretrained, sizing, targets, vision, weights
 from project.models.anatomy import SEEING, Anatomy
 from project.models.routing import Routing
 from project.models.settings import LoraSettings, Profile, Quantization
@@ -62,6 +62,8 @@ class Backbone(nn.Module):
 
     def _load(self, settings: CollatorSettings, device: torch.device) -> tuple[Any, Collator]:
         model = pretrained.load_model(self.source, self.profile, self.dtype, self.quantization, device)
+        if device.type == "cpu" and self.dtype == torch.bfloat16:
+            attention.use_short_attention(model)
         processor = pretrained.load_processor(self.source, self.profile, settings, model.config)
         limits = [getattr(model.config.get_text_config(), "max_position_embeddings", None), settings.max_length]
         if not self.profile.generates:  # some encoders have positions that they keep for themselves
@@ -85,6 +87,11 @@ class Backbone(nn.Module):
     @property
     def width(self) -> int:
         return self.model.config.get_text_config().hidden_size
+
+    @property
+    def pass_cost(self) -> int:
+        """What one more pass costs, in tokens. A GPU takes as long over a few tokens as over thousands."""
+        return 64 if self.device.type == "cpu" else 4096
 
     @property
     def takes_features(self) -> bool:
@@ -141,6 +148,11 @@ class Backbone(nn.Module):
             for path in (path for part in SEEING for path in self.anatomy.paths_of(part)):
                 self.model.get_submodule(path).eval()
         return self
+
+    def compile_layers(self) -> None:
+        """Each of the language model's layers, in place, so that the weights keep their names."""
+        for layer in self.model.get_submodule(self.profile.language_layers).children():
+            layer.compile(dynamic=True)
 
     def tune(self, lora: LoraSettings, *, gradient_checkpointing: bool = False, balance_loss: float = 0) -> None:
         self._wear(targets.make_trainable(self.model, self.anatomy, lora))
@@ -207,6 +219,7 @@ class Backbone(nn.Module):
         for module in self.model.modules():
             if isinstance(module, LoraLayer):  # autocast would only undo peft's cast to float32
                 module.cast_input_dtype_enabled = False
+        fused_lora.fuse(self.model)
         tuned = [name for name, w in self.model.named_parameters() if w.requires_grad or weights.is_adapters(name)]
         self._vision_is_trained = any(SEEING & set(self.anatomy.parts_of(name)) for name in tuned)
         if self._vision_is_trained:

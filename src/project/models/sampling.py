@@ -2,13 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig
 
 from project.data.collator import Prepared
+from project.data.rows import Item
+from project.errors import UserError
 from project.models.backbone import Backbone
+
+_CARRIED = ("cache", "attention_mask", "position_ids", "use_cache", "logits_to_keep")
+"""What later tokens need. The rest is for the prompt and its images."""
 
 
 @dataclass(frozen=True)
@@ -35,16 +42,41 @@ def complete(
     picker = _Picker(_placeholders(backbone), len(tokenizer), temperature, seeds, backbone.device)
     with backbone.evaluating(), backbone.autocast():  # in training mode, gradient checkpointing turns the KV cache off
         inputs = backbone.inputs(prompts, side="left")
-        start = inputs["input_ids"].shape[1]
-        sequences = model.generate(
-            **inputs, max_new_tokens=max_new_tokens, use_cache=True, logits_processor=LogitsProcessorList([picker])
-        )
+        decode = partial(_decode, picker, stops, max_new_tokens)
+        with torch.compiler.set_stance("force_eager"):  # compiled layers would be compiled again for the cache
+            rows = model.generate(**inputs, max_new_tokens=max_new_tokens, use_cache=True, custom_generate=decode)
     completions = []
-    for ids in sequences[:, start:].tolist():
-        end = next((index for index, token in enumerate(ids) if token in stops), len(ids))
-        text = tokenizer.decode(ids[:end], skip_special_tokens=True).strip()
-        completions.append(Completion(tuple(ids[: end + 1]), end < len(ids), text))
+    for ids in rows:
+        stopped = ids[-1] in stops
+        text = tokenizer.decode(ids[: len(ids) - stopped], skip_special_tokens=True).strip()
+        completions.append(Completion(tuple(ids), stopped, text))
     return completions
+
+
+def _decode(
+    pick: "_Picker", stops: Sequence[int], limit: int, model: Any, input_ids: Tensor, **state: Any
+) -> list[list[int]]:
+    """Each row's new tokens. transformers has set up the cache and the positions; a row leaves once it has stopped."""
+    for name in ("logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer"):
+        state.pop(name, None)
+    rows: list[list[int]] = [[] for _ in input_ids]
+    live = list(range(len(rows)))
+    for step in range(limit):
+        inputs = model.prepare_inputs_for_generation(input_ids, is_first_iteration=not step, **state)
+        tokens = pick(model(**inputs, return_dict=True).logits[:, -1].float(), live)
+        for row, token in zip(live, tokens.tolist(), strict=True):
+            rows[row].append(token)
+        going = [place for place, row in enumerate(live) if rows[row][-1] not in stops]
+        if not going:
+            break
+        state = {name: value for name, value in state.items() if name in _CARRIED}
+        if len(going) < len(live):
+            state["cache"].reorder_cache(torch.tensor(going, device=tokens.device))
+        live, input_ids, mask = [live[place] for place in going], tokens[going, None], state["attention_mask"][going]
+        state["attention_mask"] = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
+        if "position_ids" in state:  # (rows, tokens), after any axes of the model's own
+            state["position_ids"] = state["position_ids"][..., going, -1:] + 1
+    return rows
 
 
 def predicting_states(backbone: Backbone, prompts: Sequence[Prepared], completions: Sequence[Completion]) -> Tensor:
@@ -65,11 +97,33 @@ def head_of(backbone: Backbone, width: int) -> Callable[[Tensor], Tensor]:
         tensor if tensor is None or torch.is_grad_enabled() else tensor.data for tensor in (layer.weight, layer.bias)
     )
 
+    config = backbone.model.config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    cap = getattr(config, "final_logit_softcapping", None)
+
     def head(hidden: Tensor) -> Tensor:
         with backbone.autocast():
-            return torch.nn.functional.linear(hidden, weight, bias)[:, :width]
+            logits = torch.nn.functional.linear(hidden, weight, bias)[:, :width]
+        logits = logits if scale == 1 else logits * scale
+        return (logits / cap).tanh() * cap if cap else logits
 
     return head
+
+
+@torch.no_grad()
+def check_head(backbone: Backbone) -> None:
+    """The loss makes its logits apart from the model, and a model may do more to them than `head_of` knows."""
+    if backbone.device.type == "meta":
+        return
+    probe = backbone.collator.prepare(Item.of("a"))
+    with backbone.evaluating(), backbone.autocast():
+        own = backbone.model(**backbone.inputs([probe]), use_cache=False).logits[0].float()
+        ours = head_of(backbone, own.shape[1])(backbone([probe])[0][0]).float()
+    if (ours - own).norm() > 0.01 * own.norm():
+        raise UserError(
+            f"{backbone.source.path} does more to its logits than its output layer does, in a way that OPSD's loss "
+            "would miss. Choose another backbone."
+        )
 
 
 def stop_tokens(backbone: Backbone) -> list[int]:
@@ -84,8 +138,8 @@ def _placeholders(backbone: Backbone) -> list[int]:
     return [token for token in tokens if token is not None and token < len(backbone.collator.tokenizer)]
 
 
-class _Picker(LogitsProcessor):
-    """Makes greedy decoding sample: the largest of logit / T − log Exp(1) is a draw from softmax(logit / T)."""
+class _Picker:
+    """The largest of logit / T − log Exp(1) is a draw from softmax(logit / T)."""
 
     def __init__(
         self, banned: list[int], vocabulary: int, temperature: float, seeds: Sequence[int], device: torch.device
@@ -93,9 +147,9 @@ class _Picker(LogitsProcessor):
         self._banned, self._vocabulary, self._temperature = banned, vocabulary, temperature
         self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+    def __call__(self, scores: Tensor, rows: Sequence[int]) -> Tensor:
         scores[:, self._banned] = scores[:, self._vocabulary :] = -torch.inf
         if not self._temperature:
-            return scores
-        noise = torch.stack([torch.empty_like(scores[0]).exponential_(generator=each) for each in self._generators])
-        return scores / self._temperature - noise.clamp(min=torch.finfo(noise.dtype).tiny).log()
+            return scores.argmax(1)
+        noise = torch.stack([torch.empty_like(scores[0]).exponential_(generator=self._generators[row]) for row in rows])
+        return (scores / self._temperature - noise.clamp(min=torch.finfo(noise.dtype).tiny).log()).argmax(1)

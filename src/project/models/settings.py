@@ -44,6 +44,7 @@ class BackboneSettings(Settings):
     trust_remote_code: bool = False
     quantization: Quantization = None
     gradient_checkpointing: bool = False
+    compile: bool = False
     balance_loss: NonNegativeFloat = 0
     feature_cache_gb: NonNegativeFloat = 16
     feature_cache_dir: AbsolutePath | None = None

@@ -29,7 +29,7 @@ def image_features(
     alike = defaultdict(list)
     for key, image in {image.key: image for image in images}.items():
         if store and (stored := store.features(key)) is not None:
-            found[key] = stored.to(device)
+            found[key] = _moved(stored, device)
             continue
         pixels = collator.pixels(image)
         alike[tuple(array.shape[1:] for array in pixels.values())].append((image, pixels))
@@ -76,4 +76,9 @@ def weights_digest(weights: Iterable[Tensor]) -> str:
 
 
 def to_device(inputs: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
-    return {name: tensor.to(device) for name, tensor in inputs.items()}
+    return {name: _moved(tensor, device) for name, tensor in inputs.items()}
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, the copy to a GPU doesn't make the host wait."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

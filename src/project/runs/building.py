@@ -32,6 +32,8 @@ def build_tuner(config: RunConfig, inputs: Inputs, device: torch.device, dtype: 
         config.lora, gradient_checkpointing=settings.gradient_checkpointing, balance_loss=settings.balance_loss
     )
     backbone.to(device)
+    if settings.compile:
+        backbone.compile_layers()
     workers = hardware.count_workers(config.data.workers, device)
     steps = schedule.count_steps(config, len(inputs.splits.train))
     plan = Plan(steps, config.data.batch_size, config.data.chunk_size, workers, config.seed, config.optimizer)

@@ -256,6 +256,10 @@ def _check(settled: Settled, task: str) -> None:
         raise UserError(
             "backbone.balance_loss is for a mixture of experts whose profile sets moe.router_output. Set it to 0."
         )
+    if backbone.get("compile") and (profile.moe or not profile.language_layers):
+        raise UserError(
+            "backbone.compile needs model_profile.language_layers, and no mixture of experts. Leave it out."
+        )
     if backbone["quantization"] and profile.kind == "open_clip":
         raise UserError("open_clip models can't be quantised. Remove backbone.quantization.")
 

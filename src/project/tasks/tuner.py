@@ -79,7 +79,9 @@ class Tuner(LightningModule, ABC):
         by_rate = _by_rate(backbone, settings)
         self.weights = {name: weight for group in by_rate.values() for name, weight in group.items()}
         groups = [{"params": list(group.values()), "share": rate / settings.lr} for rate, group in by_rate.items()]
-        self.optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, settings.weight_decay)
+        self.optimizer = torch.optim.AdamW(
+            groups, settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=True
+        )
         self.scaler = torch.amp.GradScaler(backbone.device.type, enabled=backbone.dtype == torch.float16)
         self._sums: Tensor | None = None
         if backbone.routing:

@@ -1,5 +1,6 @@
 """Writing an export, which takes its place only once it has been loaded again and measured."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -38,6 +39,7 @@ def write_export(choice: Choice, dtype: str, output: Path, scores: Scores) -> Pa
             if readout and not obstacle(choice.manifest):
                 write_sentence_files(backbone, readout, draft)
             del backbone
+            gc.collect()
         with terminal.progress("Trying the export", None):
             found = _measure(choice, dtype, draft, probes, expected)
         card = model_card(choice, dtype, found.library, [found.account, *found.warnings], scores)

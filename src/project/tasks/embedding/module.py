@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from project.data.collator import Collator
-from project.data.loader import chunked
+from project.data.grouping import by_length
 from project.data.rows import Pair
 from project.models.backbone import Backbone
 from project.models.embedder import embed
@@ -48,7 +48,8 @@ class EmbeddingTuner(Tuner):
             self.train_too(_TEMPERATURE, self.temperature.log_scale)
 
     def preparer(self) -> Callable[[Sequence[Pair]], PairBatch]:
-        return _Preparer(self.backbone.collator, self.settings, self._positives, self.plan.rows_per_pass, ranks.share())
+        sizes = self.plan.rows_per_pass, self.backbone.pass_cost
+        return _Preparer(self.backbone.collator, self.settings, self._positives, *sizes, ranks.share())
 
     def accumulate(self, batch: PairBatch) -> Tally:
         device = self.backbone.device
@@ -100,12 +101,13 @@ class _Preparer:
     readout: Readout
     positives: Positives
     chunk_size: int
+    pass_cost: int
     share: slice
 
     def __call__(self, rows: Sequence[Pair]) -> PairBatch:
         retrieval = Retrieval.of(rows, self.positives)
         mine = prepare_chunk(self.collator, entries_of(retrieval, self.readout)[self.share])
-        by_length = sorted(zip(mine.places, mine.items, strict=True), key=lambda entry: -len(entry[1].ids))
-        parts = chunked(by_length, self.chunk_size)
+        entries = list(zip(mine.places, mine.items, strict=True))
+        parts = by_length(entries, lambda entry: len(entry[1].ids), self.chunk_size, self.pass_cost)
         chunks = [Chunk([place for place, _ in part], [item for _, item in part]) for part in parts]
         return PairBatch([row.origin for row in rows], retrieval.pairs, retrieval.relevance(), chunks)

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from project.data.loader import chunked
+from project.data.grouping import by_length
 from project.data.privileged.context import Lesson
 from project.data.splits import Splits
 from project.models.backbone import Backbone
-from project.models.sampling import Completion, complete, head_of, predicting_states
+from project.models.sampling import Completion, check_head, complete, head_of, predicting_states
 from project.tasks import ranks
 from project.tasks.opsd import audit
 from project.tasks.opsd.batches import LessonBatch, View, Viewer
@@ -29,6 +29,11 @@ Rollout = tuple[View, Completion]
 _EXAMPLES = 4
 
 
+def _length(rollout: Rollout) -> int:
+    """Of the student's side, which has the backward pass."""
+    return len(rollout[0].student.ids) + len(rollout[1].ids)
+
+
 class OpsdTuner(Tuner):
     curves = ("train/loss", "train/accuracy", "train/selected", "audit/entropy", *audit.CURVES)
 
@@ -43,6 +48,8 @@ class OpsdTuner(Tuner):
         super().__init__(backbone, plan)
         self.settings, self._splits = settings, splits
         self.other = other  # a submodule, so that it follows the student from device to device
+        for each in self.backbones():
+            check_head(each)
         self.teacher = Teacher(backbone, settings.teacher, settings.ema_decay, other)
         loss = settings.model_dump(include={"beta", "top_k", "estimator", "clip_entry", "clip_token"})
         self.divergence = Divergence(temperature=settings.loss_temperature, **loss)
@@ -64,7 +71,8 @@ class OpsdTuner(Tuner):
 
         def distil_all(size: int) -> list[Totals]:
             self.zero_gradients()  # of an attempt that ran out of memory
-            return [self._distil(chunk, self.divergence) for chunk in chunked(selected, size)]
+            chunks = by_length(selected, _length, size, self.backbone.pass_cost)
+            return [self._distil(chunk, self.divergence) for chunk in chunks]
 
         totals = self._chunk.fit(distil_all)
         tokens = sum(len(completion.ids) for _, completion in selected)

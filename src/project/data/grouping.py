@@ -1,0 +1,23 @@
+"""Cutting a batch into passes of like length, so that little of the work is on padding."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+def by_length(items: Sequence[T], length: Callable[[T], int], most: int, pass_cost: int) -> list[list[T]]:
+    """Passes of at most `most` items, longest first, with the least sum of padded tokens and `pass_cost` for each."""
+    ordered = sorted(items, key=length, reverse=True)
+    lengths, count = np.array(list(map(length, ordered))), len(ordered)
+    cost, starts = np.zeros(count + 1), np.zeros(count + 1, dtype=int)
+    for end in range(1, count + 1):
+        first = np.arange(max(0, end - most), end)
+        options = cost[first] + (end - first) * lengths[first] + pass_cost
+        cost[end], starts[end] = options.min(), first[options.argmin()]
+    passes: list[list[T]] = []
+    while count:
+        passes, count = [ordered[starts[count] : count], *passes], starts[count]
+    return passes

@@ -1,0 +1,51 @@
+"""Attention for short items in bfloat16 on a CPU, where the backward pass of torch's fused kernel is slow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+_NAME = "vlmtune"
+_SHORT = 192
+"""Tokens. Past this the fused kernel wins, and saves memory too."""
+_UNUSUAL = ("dropout", "softcap", "position_bias", "s_aux")
+
+
+def use_short_attention(model: Any) -> None:
+    """For the language model, if it would use torch's kernel. A model that can't switch keeps what it has."""
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
+    text = model.config.get_text_config()
+    if model.is_backend_compatible() and text._attn_implementation == "sdpa":  # the name that its docs give
+        model.set_attn_implementation(_NAME if text is model.config else {"text_config": _NAME})
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """The choice goes by shape and never by grad mode, so that a teacher equal to its student gives the same bits."""
+    length = query.shape[2]
+    is_usual = not any(isinstance(options.get(name), Tensor) or options.get(name) for name in _UNUSUAL)
+    is_plain = is_usual and (attention_mask is None or attention_mask.dtype == torch.bool)
+    if not (is_plain and query.is_cpu and 1 < length == key.shape[2] <= _SHORT):
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    if attention_mask is None and is_causal:
+        attention_mask = torch.ones(1, 1, length, length, dtype=torch.bool).tril()
+    return plain_attention(query, key, value, attention_mask, options.get("scaling") or query.shape[-1] ** -0.5), None
+
+
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, scale: float) -> Tensor:
+    """(items, heads, tokens, width) to (items, tokens, heads, width). Keys and values may have fewer heads.
+
+    Scores are float32, as in the fused kernel: some models' are so large that bfloat16 would blur them.
+    """
+    items, heads, length, _ = query.shape
+    grouped = query.float().reshape(items, key.shape[1], -1, key.shape[3])
+    with torch.autocast("cpu", enabled=False):
+        scores = (grouped @ (key.float() * scale).mT).view(items, heads, length, length)
+    if allowed is not None:
+        scores = scores + torch.where(allowed, 0.0, torch.finfo(torch.float32).min)
+    weights = scores.softmax(-1).to(value.dtype).view(items, key.shape[1], -1, length)
+    return (weights @ value).reshape(items, heads, length, -1).transpose(1, 2).contiguous()

@@ -1,0 +1,124 @@
+"""Each fast path against the plain one."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import transformers as tf
+from transformers import LogitsProcessorList, SuppressTokensLogitsProcessor
+
+from project.data.grouping import by_length
+from project.errors import UserError
+from project.models import attention, fused_lora
+from project.models.embedder import embed
+from project.models.sampling import check_head, complete, head_of, predicting_states
+from tests import tiny
+from tests.helpers import add_lora, load_backbone, mixed_items, relative_error
+from tests.models.plain import DUAL, ENCODERS
+
+GENERATORS = [family for family in tiny.FAMILIES if family not in DUAL + ENCODERS]
+
+
+def prepared(backbone):
+    return [backbone.collator.prepare(i) for i in mixed_items() if backbone.profile.vision_tower or not i.pictures]
+
+
+def outputs_and_gradient(backbone):
+    torch.manual_seed(0)  # for a model's own dropout
+    vectors = embed(backbone.train(), prepared(backbone), "mean")
+    (vectors * torch.linspace(-1, 1, vectors.numel()).view_as(vectors)).sum().backward()
+    return vectors, torch.cat([weight.grad.flatten() for weight in backbone.parameters() if weight.requires_grad])
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert max(relative_error(*pair) for pair in zip(actual, expected, strict=True)) < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.06)])
+def test_fused_lora_gives_the_outputs_and_gradients_of_pefts_layers(backbone_of, monkeypatch, dtype, tolerance):
+    def run():
+        return outputs_and_gradient(add_lora(backbone_of(dtype=dtype), parts=["language_model", "vision_tower"]))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fused_lora.Linear, "forward", None)
+        fused = run()
+    monkeypatch.setattr(fused_lora, "fuse", lambda model: None)
+    assert_close(fused, run(), tolerance)
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "open_clip"])
+def test_short_attention_gives_the_outputs_and_gradients_of_torchs_kernel(backbone_of, monkeypatch, family):
+    calls, real = [], attention.plain_attention
+    monkeypatch.setattr(attention, "plain_attention", lambda *inputs: calls.append(1) or real(*inputs))
+    plain, short = add_lora(backbone_of(family)), add_lora(backbone_of(family))
+    attention.use_short_attention(short.model)
+    assert_close(outputs_and_gradient(short), outputs_and_gradient(plain))
+    assert calls
+    alone = [embed(each, prepared(each)[:1], "mean") for each in (short, plain)]  # with no padding, there is no mask
+    assert relative_error(*alone) < 1e-5
+
+
+@pytest.mark.parametrize("family", GENERATORS)
+def test_dropping_finished_rows_gives_the_tokens_of_stock_generate(backbone_of, family):
+    backbone = add_lora(backbone_of(family))
+    prompts, model, sizes = prepared(backbone), backbone.model, []
+    free = complete(backbone, prompts, 8)
+    stops = [free[0].ids[2], free[-1].ids[5]]
+    model.generation_config.eos_token_id = stops
+    with model.get_output_embeddings().register_forward_hook(lambda _, __, logits: sizes.append(len(logits))):
+        ours = complete(backbone, prompts, 8)
+    assert sum(sizes) == sum(len(each.ids) for each in ours) < 8 * len(prompts)
+    banned = [getattr(model.config, name, None) for name in ("image_token_id", "video_token_id")]
+    ban = LogitsProcessorList([SuppressTokensLogitsProcessor([token for token in banned if token is not None])])
+    for prompt, completion in zip(prompts, ours, strict=True):
+        stock = model.generate(**backbone.inputs([prompt]), max_new_tokens=8, logits_processor=ban)
+        assert completion.ids == tuple(stock[0, len(prompt.ids) :].tolist())
+
+
+def test_compiled_layers_give_the_same_gradient_and_still_see_the_adapter_switched_off(backbone_of):
+    plain, compiled = add_lora(backbone_of("smollm2")), add_lora(backbone_of("smollm2"))
+    compiled.compile_layers()
+    with torch.compiler.set_stance(force_backend="aot_eager"):  # the default would need a C++ compiler
+        assert_close(outputs_and_gradient(compiled), outputs_and_gradient(plain))
+        with compiled.adapter.disable_adapter(), torch.no_grad():
+            switched_off = embed(compiled, prepared(plain), "mean")
+    assert relative_error(switched_off, embed(backbone_of("smollm2"), prepared(plain), "mean")) < 1e-5
+
+
+def test_grouping_by_length_costs_the_least_of_all_cuts():
+    chance = random.Random(0)
+    for _ in range(30):
+        lengths = sorted((chance.randint(0, 99) for _ in range(chance.randint(1, 8))), reverse=True)
+        most, overhead = chance.randint(1, 5), chance.choice([0, 20, 500])
+        cuts = (
+            [lengths[start:end] for start, end in itertools.pairwise([0, *ends, len(lengths)])]
+            for count in range(len(lengths))
+            for ends in itertools.combinations(range(1, len(lengths)), count)
+        )
+        allowed = [passes for passes in cuts if max(map(len, passes)) <= most]
+        found = by_length(chance.sample(lengths, len(lengths)), int, most, overhead)
+        costs = [sum(len(each) * max(each) + overhead for each in passes) for passes in (found, *allowed)]
+        assert found in allowed and costs[0] == min(costs)
+    assert by_length([], int, 4, 1) == []
+
+
+@pytest.mark.parametrize(
+    ("model", "config"),
+    [
+        ("Granite", {"logits_scaling": 4.0}),
+        ("Cohere", {"logit_scale": 0.25}),
+        ("Gemma2", {"final_logit_softcapping": 1.0, "attn_logit_softcapping": None, "head_dim": 16}),
+    ],
+)
+def test_logits_made_apart_from_the_model_are_its_own_or_it_is_refused(tmp_path, model, config):
+    for part in tiny.chat_model(getattr(tf, f"{model}ForCausalLM"), **config):
+        part.save_pretrained(tmp_path)
+    backbone = load_backbone("smollm2", tmp_path)
+    (prompt, *_), (completion, *_) = prepared(backbone), complete(backbone, prepared(backbone), 1)
+    ours = head_of(backbone, 10**6)(predicting_states(backbone, [prompt], [completion]))
+    assert relative_error(ours, backbone.model(torch.tensor([prompt.ids])).logits[:, -1]) < 1e-5
+    check_head(backbone)
+    backbone.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits * 2)
+    with pytest.raises(UserError, match="does more to its logits"):
+        check_head(backbone)

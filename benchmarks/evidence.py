@@ -1,7 +1,7 @@
 """What merging buys: over several seeds, the last and the best checkpoint against each merge, on the test split.
 
     python scripts/build_emoji.py --all --output outputs/emoji
-    python benchmarks/evidence.py outputs/evidence -- data.path=outputs/emoji collator.image_size=256 trainer.max_epochs=2
+    python benchmarks/evidence.py FOLDER -- data.path=outputs/emoji collator.image_size=256 trainer.max_epochs=1
 
 The arguments after `--` are those of `python -m project.train`. Run it again, and it carries on where it was stopped.
 """

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import project
-from tests.helpers import SAMPLES, mlflow_runs, read_jsonl, result_of, write_questions
+from tests.helpers import SAMPLES, mlflow_runs, noise, read_jsonl, result_of, write_jsonl, write_questions
 
 
 def test_a_run_merges_logs_its_audit_and_keeps_examples(train):
@@ -80,3 +80,31 @@ def test_generate_refuses_what_would_be_wrong_or_lose_data(train, command):
         outcome = command("generate", *arguments)
         assert outcome.code == 1 and message in outcome.err
     assert not Path("a.jsonl").exists()
+
+
+def test_a_teacher_with_nothing_more_or_with_less_than_the_student_is_pointed_out(ok, tiny_run, checkpoint, tmp_path):
+    words = write_questions(tmp_path / "data", images=False)
+    out = ok("preview", *tiny_run("task=opsd", "privileged_profile=visual", f"data.path={words}"))
+    assert "In 100% of the training rows the teacher sees only" in out and "provider visual_facts adds nothing" in out
+    tiling = tiny_run("task=opsd", "backbone=llava_onevision", f"backbone.path={checkpoint('llava_onevision')}")
+    assert "less detail than the student" in ok("preview", *tiling)
+    assert "less detail" not in ok("preview", *tiling, "privileged_profile.providers.crop=null")
+
+
+def test_a_row_whose_images_cannot_fit_is_named_before_the_run_begins(train, tmp_path):
+    rows = [{"prompt": f"{index}", "image": "big.png" if index == 7 else None, "answer": "a"} for index in range(24)]
+    noise(0, (112, 112)).save(tmp_path / "big.png")
+    arguments = [f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "collator.max_length=24"]
+    assert "row 8: The template with image" in train("task=opsd", *arguments, code=1).err and not Path("run").exists()
+
+
+def test_a_model_with_dropout_and_few_positions_has_zero_loss_and_room_for_its_answer(train, checkpoint, tmp_path):
+    rows = [
+        {"prompt": f"{index} " + "word " * 999 * (index == 0), "hint": "x" * 2000, "answer": "a"} for index in range(4)
+    ]
+    file = write_jsonl(tmp_path / "rows.jsonl", rows)
+    given = ["task=opsd", "backbone=auto", f"backbone.path={checkpoint('gpt2')}", "trainer.max_steps=1"]
+    given += [f"data.{key}={file}" for key in ("path", "val", "test")]
+    assert "cut to fit 1020 tokens" in train(*given, "privileged_profile=none").out
+    assert mlflow_runs()[1][0].data.metrics["train/loss"] == 0
+    assert "The teacher's turn is cut at 1020 tokens" in train(*given, "hydra.run.dir=other").out

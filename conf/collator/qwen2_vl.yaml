@@ -1,4 +1,4 @@
-max_length: 4096
+max_length: 32768 # the processor's own limit is 16,384 tokens an image
 image_template: <|vision_start|>{image}<|vision_end|>
 token_side: [vision_config.patch_size, vision_config.spatial_merge_size]
 sizing:

@@ -9,7 +9,7 @@ from project.errors import UserError
 
 
 def parsed(*arguments):
-    return OverridesParser.create().parse_override(for_hydra(arguments)[-1])
+    return OverridesParser.create().parse_override(for_hydra(arguments)[0])
 
 
 def received(argument):
@@ -38,9 +38,7 @@ def test_a_sweep_splits_paths_but_not_prose():
     assert parsed("-m", "task.query_instruction=Look, then say").value() == "Look, then say"
 
 
-@pytest.mark.parametrize(
-    "key", ["query_instruction", "document_instruction", "collator.template", "+data.sets.shop.query_instruction"]
-)
+@pytest.mark.parametrize("key", ["collator.template", "data.columns.text", "data.sets.shop.query_instruction"])
 def test_free_text_is_quoted_wherever_it_is_set(key):
     assert received(f"{key}=Say [é], at ${{home}}") == "Say [é], at ${home}"
 
@@ -74,6 +72,11 @@ def test_a_list_of_inputs_arrives_as_typed(tmp_path, monkeypatch, typed, meant):
 def test_a_sweep_splits_between_lists_of_inputs():
     assert list(parsed("-m", "inputs=[a b,é],[c]").sweep_string_iterator()) == ["['a b','é']", "['c']"]
     assert not parsed("-m", "inputs=[a b,é]").is_sweep_override()
+
+
+def test_flags_may_stand_among_the_overrides():
+    typed = ["task=opsd", "--config-dir", "a=b", "-m", "seed=0,1", "--info", "lora=none"]
+    assert for_hydra(typed) == ["task=opsd", "seed=0,1", "lora=none", "--config-dir", "a=b", "-m", "--info"]
 
 
 def test_a_secret_is_refused_and_not_repeated():

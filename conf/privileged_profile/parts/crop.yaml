@@ -1,4 +1,4 @@
 # @package privileged_profile.providers.crop
 kind: crop
 keep_image: true # beside the full image; false puts the crop in its place
-text: The second image is a close-up of the relevant region. # said when there is a crop
+text: The {nth} image is a close-up of the relevant region. # said when there is a crop; {nth} is its place

@@ -19,6 +19,11 @@ _TEXTS = re.compile(
 )
 _OPEN_ENDED = re.compile(r"(data\.sets|collator\.(processor|sizing))[.=]")
 """Keys whose names the user chooses, which Hydra would only add after a `+`."""
+_MAY_LACK_IT = ("--info", "-i")
+_FLAGS_WITH_A_VALUE = (
+    *("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p"),
+    *_MAY_LACK_IT,
+)
 _ENTRY = re.compile(r"""(\s*(?:'[^']*'|"[^"]*")\s*|[^,]*)(?:,|\Z)""")
 """One entry of a list: quoted by hand, or up to the next comma."""
 
@@ -31,10 +36,16 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
             "MLFLOW_TRACKING_URI, or the credentials in MLFLOW_TRACKING_TOKEN or MLFLOW_TRACKING_PASSWORD."
         )
     sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
-    flags = [argument for argument in arguments if argument in ("-m", "--multirun")]
     # Hydra's parser wants all overrides in one stretch, with no flag among them.
-    overrides = (_quoted(argument, sweep) for argument in arguments if argument not in flags)
-    return [*flags, *("++" * bool(_OPEN_ENDED.match(override)) + override for override in overrides)]
+    flags, overrides = [], []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if argument.startswith("-") or (
+            before in _FLAGS_WITH_A_VALUE and not (before in _MAY_LACK_IT and "=" in argument)
+        ):
+            flags.append(argument)
+        else:
+            overrides.append("++" * bool(_OPEN_ENDED.match(argument)) + _quoted(argument, sweep))
+    return [*overrides, *flags]
 
 
 def _is_text(argument: str) -> bool:

@@ -128,7 +128,8 @@ class Collator:
         if (least := length(ends[0])) > room:
             what, fix = "The template", "Raise collator.max_length"
             if room < self.max_length:
-                what, fix = f"The template with {item.pictures[0].name}", f"{fix}, or lower collator.image_size"
+                others = f" and {len(item.pictures) - 1} more image(s) or crop(s)" * (len(item.pictures) > 1)
+                what, fix = f"The template with {item.pictures[0].name}{others}", f"{fix}, or lower collator.image_size"
             raise UserError(
                 f"{what} takes {least + self.max_length - room} tokens, and collator.max_length is {self.max_length}. "
                 f"{fix}."

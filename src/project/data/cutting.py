@@ -104,6 +104,6 @@ def _joined(firsts: np.ndarray, places: np.ndarray, further: np.ndarray) -> np.n
 
 def _too_few(name: str, count: int, splits: Sequence[str]) -> UserError:
     return UserError(
-        f"{name} has {count} different queries, too few to cut {' and '.join(splits)} rows from. "
-        "Add rows, or set data.val and data.test."
+        f"{name} has {count} different queries, too few to cut {' and '.join(splits)} rows from. Queries that share an "
+        "image count as one. Add rows, or set data.val and data.test."
     )

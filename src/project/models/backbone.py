@@ -1,6 +1,7 @@
 """A base model with its collator and trained weights: prepared items in, hidden states out."""
 
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -180,9 +181,27 @@ class Backbone(nn.Module):
             makers = [*software, self.collator.preprocessing, vision.weights_digest(outside)]
             self.collator.store = FeatureStore(folder / digest_of(makers), max_bytes, writers)
 
-    def pixels_seen(self, picture: Picture) -> int:
+    def leave_room(self, new_tokens: int) -> None:
+        """Lowers the longest prompt, if need be, so that an answer still has positions."""
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        if new_tokens >= positions:
+            raise UserError(
+                f"max_new_tokens is {new_tokens}, and the model has {positions} positions in all. Lower it."
+            )
+        self.collator.max_length = int(min(self.collator.settings.max_length, positions - new_tokens))
+
+    def stop_own_dropout(self) -> None:
+        """An adapter's dropout stays."""
+        for name, module in self.model.named_modules():
+            if isinstance(module, nn.Dropout) and ".lora_dropout." not in name:
+                module.p = 0
+            for rate in ("attention_dropout", "dropout"):
+                if isinstance(getattr(module, rate, None), float):
+                    setattr(module, rate, 0.0)
+
+    def pixels_seen(self, picture: Picture, among_others: bool = False) -> int:
         """The area at which the model looks at a picture."""
-        image, settings = self.collator.process(picture), self.collator.settings
+        image, settings = self.collator.process(picture, among_others), self.collator.settings
         if not settings.token_side:
             return self.collator.pixels(image)["pixel_values"].size // 3
         tokens = int((image.layout["input_ids"] == self.model.config.image_token_id).sum())

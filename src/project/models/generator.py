@@ -31,6 +31,7 @@ class Generator:
 def answer(backbone: Backbone, items: Sequence[Item], max_new_tokens: int) -> list[Completion]:
     if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
         raise UserError(f"max_new_tokens is {max_new_tokens!r}. It should be a whole number, 1 or more.")
+    backbone.leave_room(max_new_tokens)
     completions = []
     with terminal.progress("Generating", len(items)) as advance:
         for chunk in chunked(items, INFERENCE_CHUNK):

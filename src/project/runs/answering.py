@@ -32,7 +32,7 @@ def answer_file(config: GenerateConfig) -> int:
 
         completions = answer(backbone, [entry.item for entry in entries], limit)
     rows = (
-        entry.record | dict(zip(_ADDED, (each.text, extract(each.text)), strict=True))
+        entry.record | dict(zip(_ADDED, (each.text, extract(each.text, entry.item.text)), strict=True))
         for entry, each in zip(entries, completions, strict=True)
     )
     folders.write_text(

@@ -1,10 +1,19 @@
 """Ways in which the model saw less than the user gave it, or its scores say less than they seem to."""
 
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from project.data.cutting import overlap
+from project.data.questions import BOX_COLUMNS
+from project.data.rows import Item
 from project.data.splits import Splits
+from project.data.store import index_of
+from project.errors import UserError
 from project.models.backbone import Backbone
+from project.runs.config import RunConfig
 from project.runs.reading import tell_skipped
 from project.runs.result import FEW_ROWS
 from project.runs.run import Run
@@ -19,8 +28,27 @@ _SAMPLE = 10_000
 SKIPPED = "skipped.json"
 
 
-def before_training(splits: Splits[Any], backbone: Backbone) -> list[str]:
-    cautions = [*_shrunk_images(splits, backbone), *_overlaps(splits)]
+def check_room(splits: Splits[Any], backbone: Backbone) -> None:
+    """Prepares the items with the most pixels and the most images, which would otherwise end the run in its middle."""
+    widest: dict[int, tuple[int, Item, str]] = {}
+    for rows in splits.named().values():
+        for row in (rows[place] for place in np.flatnonzero(index_of(rows)["pictures"]).tolist()):
+            for item in row.items:
+                area, count = (
+                    sum(width * height for width, height in (p.size for p in item.pictures)),
+                    len(item.pictures),
+                )
+                if area > widest.get(count, (0,))[0]:
+                    widest[count] = area, item, row.origin
+    for _, item, origin in widest.values():
+        try:
+            backbone.collator.prepare(item)
+        except UserError as error:
+            raise UserError(f"{origin}: {error}") from error
+
+
+def before_training(config: RunConfig, splits: Splits[Any], backbone: Backbone) -> list[str]:
+    cautions = [*_shrunk_images(splits, backbone), *_overlaps(splits), *_poor_teacher(config, splits.train)]
     if splits.skipped:
         cautions.append(f"{tell_skipped(splits.skipped)} {SKIPPED} in the run's folder lists them all.")
     if len(splits.val) < FEW_ROWS:
@@ -39,6 +67,24 @@ def cut_text(run: Run) -> list[str]:
     cut = cut_items(run)
     run.tracker.metrics({"data/cut_items": len(cut)}, run.tuner.step)
     return [tell_cuts(len(cut), run.tuner.backbone, run.config.collator)] if cut else []
+
+
+def _poor_teacher(config: RunConfig, rows: Sequence[Any]) -> Iterator[str]:
+    if not (config.privileged_profile and config.privileged_profile.active()):
+        return
+    lessons = list(rows[:: 1 + len(rows) // _SAMPLE])
+    if (bare := fmean(lesson.teacher == lesson.question.prompt for lesson in lessons)) > 0.5:
+        columns = ", ".join(config.privileged_profile.columns() or BOX_COLUMNS)
+        yield (
+            f"In {bare:.0%} of the training rows the teacher sees only what the student sees. This privileged_profile "
+            f"reads {columns}. Map your columns with data.columns, or choose another profile."
+        )
+    images = ((len(lesson.question.prompt.pictures), len(lesson.teacher.pictures)) for lesson in lessons)
+    if config.collator.tiles_only_alone and (1, 2) in images:
+        yield (
+            "This model tiles only an image that is alone, so with a crop the teacher sees less detail than the student. "
+            "Use privileged_profile=text, or remove the crop with privileged_profile.providers.crop=null."
+        )
 
 
 def _overlaps(splits: Splits[Any]) -> list[str]:

@@ -53,7 +53,10 @@ def finish(run: Run) -> Result:
             "it is. Lower optimizer.lr, train on more rows, or check the data."
         )
     warnings += [f"In the chosen model, {warning}" for warning in scores[chosen]["val"].warnings]
-    audit, foreseen = run.kept_scores("audit")["val"], cautions.before_training(run.splits, run.tuner.backbone)
+    audit, foreseen = (
+        run.kept_scores("audit")["val"],
+        cautions.before_training(run.config, run.splits, run.tuner.backbone),
+    )
     result = Result(
         task=run.config.task.name,
         metric=run.tuner.metric,

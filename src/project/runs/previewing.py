@@ -30,6 +30,7 @@ def show(config: RunConfig, inputs: Inputs) -> None:
     with terminal.progress("Laying the model out", None):
         tuner = build_tuner(config, inputs, torch.device("meta"), torch.float32)
     backbone = tuner.backbone
+    cautions.check_room(inputs.splits, backbone)
     _parts(backbone)
     _targets(backbone)
     rows = Batches.of(inputs.splits.train, config.data, config.seed, list).rows(0)
@@ -41,7 +42,7 @@ def show(config: RunConfig, inputs: Inputs) -> None:
     _batch([row.origin for row in rows], seen, backbone)
     if cut := {item.item.digest for row in seen for item in row.values() if item.was_cut}:
         terminal.warn(f"In this batch alone: {tell_cuts(len(cut), backbone, config.collator)}")
-    for caution in cautions.before_training(inputs.splits, backbone):
+    for caution in cautions.before_training(config, inputs.splits, backbone):
         terminal.warn(caution)
 
 
@@ -112,7 +113,10 @@ def _batch(origins: Sequence[str], rows: Sequence[dict[str, Prepared]], backbone
 
 def _images(item: Prepared, backbone: Backbone) -> Iterator[str]:
     for image in item.images:
-        (width, height), side = image.picture.size, round(backbone.pixels_seen(image.picture) ** 0.5)
+        (width, height), side = (
+            image.picture.size,
+            round(backbone.pixels_seen(image.picture, image.among_others) ** 0.5),
+        )
         yield f"a {width}×{height} {'crop' if image.picture.box else 'image'}, seen at about {side} px"
 
 

@@ -12,6 +12,8 @@ def configure_environment() -> None:
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_VERBOSITY": "error",
         "TRANSFORMERS_VERBOSITY": "error",
+        # On import, bitsandbytes would download and run a kernel that we never use.
+        "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
         "TOKENIZERS_PARALLELISM": "false",
         "MLFLOW_LOGGING_LEVEL": "ERROR",
         "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -23,7 +25,7 @@ def configure_environment() -> None:
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
-    for name in ("bitsandbytes", "kernels"):  # on import, they miss a kernel that we never use
+    for name in ("bitsandbytes", "kernels"):  # on import, they say that they miss that kernel
         logging.getLogger(name).setLevel(logging.ERROR)
     if "PYTHONWARNINGS" not in os.environ:
         warnings.simplefilter("ignore")

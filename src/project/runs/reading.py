@@ -8,9 +8,9 @@ import numpy as np
 from project import terminal
 from project.data.pairs import PAIR_FORMATS
 from project.data.privileged.context import Lesson, build_lessons
-from project.data.privileged.settings import PrivilegedProfile
+from project.data.privileged.settings import Columns, PrivilegedProfile
 from project.data.problems import BadRow, Problems
-from project.data.questions import question_formats
+from project.data.questions import Question, question_formats
 from project.data.rows import Pair, Row
 from project.data.settings import ReadSettings
 from project.data.splits import Split, Splits, read_splits, read_test
@@ -78,6 +78,7 @@ def _lessons(config: RunConfig, task: OpsdSettings) -> Splits[Lesson]:
         UserFunction(task.scorer)
     _refuse_instructions(config.data)
     questions = read_splits(config.data, question_formats(profile.columns()))
+    _tell_idle_providers(profile, questions.train)
     problems = Problems(config.data.on_error == "skip", list(questions.skipped))
     lessons = {split: build_lessons(rows, profile, config.seed, problems) for split, rows in questions.named().items()}
     for split, rows in lessons.items():
@@ -92,6 +93,16 @@ def _lessons(config: RunConfig, task: OpsdSettings) -> Splits[Lesson]:
         if 0 < len(unanswered) < len(rows):
             terminal.say(f"{len(unanswered)} of {len(rows)} {split} rows have no answer; accuracy is over the rest.")
     return Splits(lessons["train"], lessons["val"], lessons["test"], questions.cut, problems.skipped)
+
+
+def _tell_idle_providers(profile: PrivilegedProfile, questions: Sequence[Question]) -> None:
+    idle = {name: each.labels for name, each in profile.providers.items() if isinstance(each, Columns)}
+    for question in questions:
+        idle = {name: of for name, of in idle.items() if all(question.cells.get(column) is None for column in of)}
+        if not idle:
+            return
+    for name, labels in idle.items():
+        terminal.say(f"No training row has {' or '.join(labels)}, so the provider {name} adds nothing.")
 
 
 def _refuse_instructions(data: ReadSettings) -> None:

@@ -38,6 +38,7 @@ def train(config: RunConfig, folder: Path, inputs: Inputs, place: Placement, ear
     dtype = getattr(torch, name) if name else ranks.gather(hardware.fastest_dtype(device))[0]
     with terminal.progress("Loading the model", None):
         tuner = build_tuner(config, inputs, device, dtype)
+    cautions.check_room(inputs.splits, tuner.backbone)
     manifest, digests = manifest_of(config, tuner), digests_of(inputs, tuner)
     if earlier:
         resume.check_contents(earlier, digests, folder)
@@ -92,7 +93,7 @@ def _describe(run: Run) -> None:
     summary.fact("device", f"{devices}, {run.manifest.dtype}; {trained:,} of {total:,} weights trained")
     if run.splits.skipped:
         folders.write_json(run.folder / cautions.SKIPPED, {"rows": list_skipped(run.splits.skipped)})
-    for caution in cautions.before_training(run.splits, run.tuner.backbone):
+    for caution in cautions.before_training(run.config, run.splits, run.tuner.backbone):
         terminal.warn(caution)
     terminal.say()
     fingerprints = {f"fingerprint.{name}": fingerprint(rows) for name, rows in run.splits.named().items()}

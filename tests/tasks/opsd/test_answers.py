@@ -56,6 +56,8 @@ RIGHT_RED = [
     "Since it is not blue, the answer is red.",
     "Blue or green? Neither.\nAnswer: red",
     r"\boxed{\text{red}}",
+    "Answer: red\nLet me know if you need more help.",
+    "Answer: red. The chart could be clearer.",
 ]
 WRONG_RED = [
     "",
@@ -102,6 +104,9 @@ WRONG_RED = [
     r"\boxed{red} or blue",
     r"\boxed{red} and blue",
     "Red. The tallest bar is not red.",
+    "Answer: red. It could be blue.",
+    "Red. I may be wrong.",
+    "It is red. That is only a guess.",
 ]
 
 
@@ -173,6 +178,31 @@ def test_spellings_of_one_answer_match(gold, completion):
 )
 def test_different_answers_do_not_match(gold, completion):
     assert not is_right(completion, [gold])
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "completion", "right"),
+    [
+        (TALLEST, "red", "The image shows a bar chart with four bars. The tallest bar is red.", True),
+        (TALLEST, "red", "The image shows red. The tallest bar is blue.", False),
+        ("What animal is it?", "cat", "The image shows a cat. It is asleep.", True),
+        ("What color is the shape?", "red", "The shape is a red circle.", True),
+        ("What is it?", "red", "It is a red circle.", False),
+        ("What is the man holding?", "umbrella", "The man is holding an umbrella.", True),
+        ("What is the man holding?", "umbrella", "The man is not holding an umbrella.", False),
+        ("What is the man holding?", "umbrella", "The man is holding a bag beside an umbrella.", False),
+        ("Where is the cat?", "couch", "The cat is sitting on the couch.", True),
+        ("In which year did sales peak?", "2019", "Sales peaked in 2019.", True),
+        ("In which year did sales peak?", "2019", "Sales peaked after 2019.", False),
+        ("In which year did sales peak?", "2019", "Sales fell in 2019.", False),
+        ("By how much did the value increase?", "12", "The value increased by 12%.", True),
+        ("What is the sum?", "7", "The answer is 7. If you add 3 and 4 you get 7.", True),
+    ],
+)
+def test_a_sentence_that_answers_the_question_counts_and_one_that_only_mentions_the_gold_does_not(
+    question, gold, completion, right
+):
+    assert is_right(completion, [gold], question=question, rivals=["red", "blue", "3", "4"]) == right
 
 
 def test_any_accepted_answer_counts():
@@ -271,6 +301,8 @@ def test_part_of_a_word_or_number_is_no_leak(answer, text):
         ("The visual facts list a square.", True),
         ("In the cropped image it is red.", True),
         ("The second image shows a bar.", True),
+        ("In the close-up, the bar is red.", True),
+        ("According to the visual hint, red", True),
         ("It is red, with a hint of orange.", False),
         ("Based on the reference line, it is 3.", False),
         ("The crop is wheat.", False),

@@ -100,7 +100,7 @@ def _add(
             box, source = regions.evidence(question, profile.bbox_format, central=profile.central_crop)
             if box is None:
                 return context
-            lines = [provider.text]
+            lines = [provider.text.replace("{nth}", _nth(len(question.prompt.pictures) if provider.keep_image else 0))]
             crop = question.prompt.pictures[0].crop(box)
             context = replace(context, crop=crop, crop_source=source, keep_image=provider.keep_image)
         case Text(text=text):
@@ -108,6 +108,10 @@ def _add(
         case Function(function=name):
             lines = [facts.render(functions[name](dict(question.cells)), f"the result of {name}")]
     return replace(context, text="\n".join(filter(None, [context.text, *lines])))
+
+
+def _nth(images_before: int) -> str:
+    return ("first", "second", "third", "last")[min(images_before, 3)]
 
 
 def _gap(block: str) -> str:

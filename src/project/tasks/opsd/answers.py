@@ -37,6 +37,15 @@ _DOUBT = re.compile(
     r"|unsure|unclear|uncertain|actually|wait|instead|sorry|no idea|not (?:sure|certain|know|tell|think)"
     r"|或|可 能|也 许|大 概|还 是|か も|多 分|ま せ ん|な い)(?!\S)"
 )
+# In a later sentence, only these take an answer back. "If" and "could" are as common in an explanation.
+_SECOND_THOUGHT = re.compile(
+    r"^(?:or|maybe|perhaps|possibly|probably|unless|actually|wait|instead|sorry|(?:it|that|this) (?:might|may|could))\b"
+    r"|\b(?:guess|doubt|unsure|unclear|uncertain|no idea|not (?:sure|certain|know|tell)|be (?:wrong|mistaken))\b"
+    r"|或|可 能|也 许|大 概|还 是|か も|多 分|ま せ ん|な い"
+)
+_COLOURS = _set(
+    "red orange yellow green blue purple violet pink brown black white grey gray cyan magenta teal gold silver beige"
+)
 # After a number, these change its value, where other words only name its unit.
 _MULTIPLIERS = _set(
     "hundred thousand million billion trillion k m b bn mn dozen half halves thirds quarters fourths fifths tenths "
@@ -57,6 +66,7 @@ _SENTENCE_END = re.compile(
 _PREAMBLE = re.compile(
     r"(?i)(?:let\b|sure\b|okay\b|to (?:find|answer|determine)\b|th\w+ (?:bar )?(?:chart|graph) shows)"
 )
+_SCENE = re.compile(r"(?i)looking at\b|th\w+ (?:image|picture|photo|figure) (?:shows|depicts|displays|contains|is)\b")
 _NUMBERING = re.compile(r"^\s*1[.)] +(?=\S)")
 _CONCLUSION = re.compile(r"(?i)(?:^|, )(?:so|therefore|thus|hence),? ")
 _REASON = re.compile(r"(?i),? (?:because|since)\b|, (?:which|as|with)\b")
@@ -65,7 +75,7 @@ _CITATION = re.compile(
     r"\breference (?:answer|solution|reasoning)\b|\bground[- ]truth\b|\bprivileged (?:context|information)\b"
     r"|\b(?:according to|based on|stated in) the (?:provided |given )?reference\b(?! (?:line|point|frame|number))"
     r"|\bthe reference (?:says|states|gives)\b|\b(?:provided|given) (?:solution|reasoning)\b"
-    r"|\b(?:the|this|your|provided|given) hints?\b(?! of)|\bhint:|\bvisual facts?\b"
+    r"|\b(?:the|this|your|provided|given) hints?\b(?! of)|\bhint:|\bvisual (?:facts?|hints?)\b|\bthe close[- ]?up\b"
     r"|\b(?:cropped|zoomed(?:[- ]in)?) (?:image|region|view|area|picture)\b|\b(?:second|2nd) (?:image|picture)\b"
     r"|\b(?:in|from) the crop\b(?=\s*(?:[,.]|$))|\bthe crop shows\b|\bevidence (?:region|crop)\b",
     re.IGNORECASE,
@@ -84,9 +94,9 @@ class Rivals:
         return {part for length in self._lengths for _, part in _windows(text, length) if part in self._golds}
 
 
-def extract(completion: str) -> str:
+def extract(completion: str, question: str = "") -> str:
     """The one answer that a completion gives: what the last `Answer:` or `\\boxed{}` holds, or else one sentence."""
-    return _read(completion).answer
+    return _read(completion, words(question)).answer
 
 
 def is_right(
@@ -108,7 +118,7 @@ def is_right(
     key = _Key(golds, relaxed, rivals if isinstance(rivals, Rivals) else Rivals(rivals), words(question))
     if words(completion) in golds and not completion.rstrip().endswith("?"):
         return True
-    reading = _read(completion)
+    reading = _read(completion, key.question)
     return not _backs_away(reading, key) and _states_gold(reading.answer, key)
 
 
@@ -135,7 +145,7 @@ class _Reading:
     marked: bool = False
 
 
-def _read(completion: str) -> _Reading:
+def _read(completion: str, question: Words = ()) -> _Reading:
     markers, boxes = list(_MARKER.finditer(completion)), list(_boxes(completion))
     if boxes and (not markers or boxes[-1][1] > markers[-1].end()):
         return _read_box(completion, boxes)
@@ -147,6 +157,8 @@ def _read(completion: str) -> _Reading:
     conclusions = [n for n, sentence in enumerate(sentences) if _CONCLUSION.search(sentence)]
     plain = [n for n, sentence in enumerate(sentences) if not _PREAMBLE.match(sentence)]
     chosen = (conclusions[-1:] or plain or [0])[0]
+    if not conclusions and _SCENE.match(sentences[chosen]):  # it may only set the scene for the one that answers
+        chosen = max(plain, key=lambda n: len((set(question) - _FILLER) & set(words(sentences[n]))), default=chosen)
     return _Reading(_bare(_CONCLUSION.split(sentences[chosen])[-1]), later=tuple(sentences[chosen + 1 :]))
 
 
@@ -231,7 +243,8 @@ def _retracts(sentence: str, key: _Key) -> bool:
         return False
     is_item = (len(said) == 1 and said[0] not in _FILLER) or _CHOICE.match(sentence) is not None
     denies = any(_contains(said, gold) and _NEGATIONS & (set(said) - set(gold)) for gold in key.golds)
-    return is_item or denies or _doubts(said) or said[0] in _NEGATIONS | _JOINS
+    wavers = _SECOND_THOUGHT.search(" ".join(said)) or (said[0] != "if" and _doubts(said) and key.has_rival(said))
+    return is_item or denies or bool(wavers) or said[0] in _NEGATIONS | _JOINS
 
 
 def _states_gold(answer: str, key: _Key) -> bool:
@@ -265,6 +278,8 @@ def _asserts_gold(claim: tuple[Words, ...], key: _Key) -> bool:
                 continue
             if _leads_to_answer(before, key) and _follows_answer(part, after, key):
                 return True
+            if not after and not _contains(key.question, part) and _leads_by_verb(before, key):
+                return True
             if not before and _is_predicate(part, after, key):
                 return True
     return False
@@ -277,6 +292,18 @@ def _leads_to_answer(before: Words, key: _Key) -> bool:
     return not before or (before[-1] in _LINKS and not _hedges(before, key))
 
 
+def _leads_by_verb(before: Words, key: _Key) -> bool:
+    """Whether `before` is a subject and the question's own verb, "sales peaked in", or one of place, "it is lying on"."""
+    has_preposition = bool(before) and before[-1] in ("in", "on", "at", "by", "to", "from")
+    *subject, verb = before[: len(before) - has_preposition] or ("",)
+    if not subject or _hedges(before, key) or verb in _FILLER:
+        return False
+    is_echo = any(
+        word not in _FILLER and len(word) > 3 and verb.startswith(word.removesuffix("e")) for word in key.question
+    )
+    return is_echo or (has_preposition and subject[-1] in _LINKS and verb.endswith("ing"))
+
+
 def _follows_answer(answer: Words, after: Words, key: _Key) -> bool:
     """Whether `after` is nothing, a number's unit, or words from the question: "corners in the shape"."""
     if not after:
@@ -287,7 +314,9 @@ def _follows_answer(answer: Words, after: Words, key: _Key) -> bool:
         # The question offers the answer as an option, so its other words may be options, and its own an echo.
         return _FILLER.issuperset(after) and not _LINKS & set(after[-2:])
     has_unit = number(answer[-1]) is not None and after[0].isalpha() and after[0] not in _MULTIPLIERS
-    return after[-1] not in _LINKS and key.is_familiar(after[1:] if has_unit else after)
+    has_noun = answer[-1] in _COLOURS and len(after) == 1 and after[0].isalpha() and after[0] not in _COLOURS
+    has_noun &= bool({"color", "colour"} & set(key.question))
+    return after[-1] not in _LINKS and key.is_familiar(after[1:] if has_unit or has_noun else after)
 
 
 def _is_predicate(answer: Words, after: Words, key: _Key) -> bool:

@@ -50,6 +50,8 @@ class OpsdTuner(Tuner):
         self.other = other  # a submodule, so that it follows the student from device to device
         for each in self.backbones():
             check_head(each)
+            each.leave_room(settings.max_new_tokens)
+            each.stop_own_dropout()
         self.teacher = Teacher(backbone, settings.teacher, settings.ema_decay, other)
         loss = settings.model_dump(include={"beta", "top_k", "estimator", "clip_entry", "clip_token"})
         self.divergence = Divergence(temperature=settings.loss_temperature, **loss)
@@ -125,11 +127,16 @@ class OpsdTuner(Tuner):
         def answer(views: Sequence[View]) -> list[Completion]:
             return self.teacher.answer([view.teacher for view in views], self.settings.max_new_tokens)
 
-        teacher = Scores({})
+        teacher, cut = Scores({}), ranks.gather(len(self.teacher.backbone.cut))
         if self.metric == "accuracy":
             teacher = self._exam.accuracy(self._splits.val, "Scoring the teacher", self._viewer, answer)
         metrics = {f"teacher/val/{name}": value for name, value in teacher.metrics.items()}
         warnings = audit.forewarn(base, teacher, self.settings.max_new_tokens)
+        if ranks.gather(len(self.teacher.backbone.cut)) != cut:
+            warnings += (
+                f"The teacher's turn is cut at {self.teacher.backbone.collator.max_length} tokens in some validation rows, "
+                "and it loses the end of its context. Raise collator.max_length, or shorten the context.",
+            )
         return Scores(metrics | audit.count_sources(self._splits.train), teacher.rows, warnings)
 
     def _losses(self, views: Sequence[View]) -> list[tuple[Completion, Tensor]]:

@@ -35,6 +35,7 @@ class Exam:
 
     def student(self, backbone: Backbone, rows: Sequence[Lesson], label: str, max_new_tokens: int) -> Scores:
         """The accuracy of greedy answers to the plain questions."""
+        backbone.leave_room(max_new_tokens)
 
         def answer(views: Sequence[View]) -> list[Completion]:
             return complete(backbone, [view.student for view in views], max_new_tokens)
@@ -52,7 +53,7 @@ class Exam:
         completions = self._each_row(rows, label, viewer, answer)
         outcomes: list[Outcome] = [
             _outcome(lesson, each)
-            | {"prediction": extract(each.text)}
+            | {"prediction": extract(each.text, lesson.question.prompt.text)}
             | judges[lesson.set_name](each.text, lesson.question)
             for lesson, each in zip(rows, completions, strict=True)
         ]

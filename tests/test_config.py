@@ -134,7 +134,7 @@ def test_text_stays_text_in_the_config_and_in_its_stored_form(composed, tmp_path
         ("trainer.num_nodes=2", "torchrun or srun"),
         ("resume=auto", "Set hydra.run.dir"),
         ("resume=absent", "not a run's folder"),
-        ("privileged_profile=text", "privileged_profile is not a setting of this run"),
+        ("privileged_profile=text", "privileged_profile is not a setting of this command"),
         ("task=opsd task.beta=2", "task.beta=2"),
         ("task=opsd task.estimator=sampled", "task.beta=1"),
         ("task=opsd task.scorer=fuzzy", "match, relaxed, or a function"),

@@ -56,7 +56,7 @@ def test_it_gives_the_scores_that_a_run_reported_and_warns_of_training_rows(
     result = result_of()
     found, out = evaluate("model=run", f"data.path={file}")
     assert found["metrics"] == pytest.approx(result["scores"][result["chosen"]]["test"])
-    assert "was trained on rows of" in out
+    assert "was trained on the query of 36 of these 40 rows" in out
     untuned = ["backbone=qwen2_vl", f"backbone.path={checkpoint('qwen2_vl')}", f"task={task}", "dtype=float32"]
     found, out = evaluate(*untuned, *["task.max_new_tokens=4"] * (task == "opsd"), f"data.path={file}")
     assert found["metrics"] == pytest.approx(result["scores"]["base"]["test"]) and "trained on" not in out

@@ -143,6 +143,8 @@ def test_it_replaces_only_an_earlier_export(ok, refused, embedder):
     ok("export", *given)
     ok("export", *given)
     assert "Choose a folder apart" in refused("export", "model=export", "output=export")
+    Path("export/README.md").write_text("My own card")
+    assert "has been edited" in refused("export", *given)
     Path("export/notes.txt").write_text("mine")
     assert "holds notes.txt" in refused("export", *given) and Path("export/model.safetensors").exists()
     assert "without tracking.log=true" in refused("export", given[0], "output=new", "tracking.experiment=x")

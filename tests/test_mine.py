@@ -7,13 +7,13 @@ import pytest
 import project
 from project.data.pairs import PAIR_FORMATS
 from project.data.settings import ReadSettings
-from project.data.splits import read_train
+from project.data.splits import read_given, read_splits
 from project.tasks.embedding import mining
 from tests.helpers import as_python, read_jsonl, result_of, write_jsonl
 
 
 def pairs_in(file):
-    return list(read_train(ReadSettings(path=file), PAIR_FORMATS).rows)
+    return list(read_given(ReadSettings(path=file), PAIR_FORMATS)["train"].rows)
 
 
 @pytest.mark.parametrize("margin", [None, 0, 0.05])
@@ -58,6 +58,19 @@ def test_the_command_that_it_suggests_trains_on_from_the_model_with_the_same_hel
     ok("train", *suggested[3:], "hydra.run.dir=next", "trainer.max_steps=1", "trainer.precision=32-true")
     first = result_of()
     assert result_of("next")["scores"]["base"] == first["scores"][first["chosen"]]
+
+
+def test_rows_that_a_run_will_hold_out_neither_give_nor_get_negatives_from_other_splits(ok, checkpoint, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"q": f"question {n}", "a": f"answer {n}"} for n in range(60)])
+    model = ["backbone=minilm", f"backbone.path={checkpoint('minilm')}", "task.query_instruction=Find it: "]
+    columns = {"query_text": "q", "positive_text": "a"}
+    named = (f"data.columns.{role}={name}" for role, name in columns.items())
+    out = ok("mine", *model, "data.path=in.jsonl", *named, "output=mined.jsonl", "margin=null")
+    before = read_splits(ReadSettings(path="in.jsonl", columns=columns), PAIR_FORMATS).named()
+    for name, pairs in read_splits(ReadSettings(path="mined.jsonl"), PAIR_FORMATS).named().items():
+        assert {item for pair in pairs for item in pair.items[1:]} == {pair.positive for pair in before[name]}
+        assert all(len(pair.negatives) == 3 for pair in pairs)
+    assert "WARNING" not in out and "Find it: " in ok("preview", *shlex.split(out.splitlines()[-1])[3:])
 
 
 def test_it_lists_bad_rows_and_never_replaces_its_input(ok, refused, embedder, tmp_path):

@@ -2,6 +2,9 @@
 
 import signal
 
+NO_RESUME = "A resume would end the same way"
+"""In the message of such a failure. It is text, so that it passes from a rank to the process that started it."""
+
 
 class UserError(ValueError):
     """A mistake that the user can fix. The message names the cause and the fix; commands print it alone."""

@@ -3,12 +3,12 @@
 from omegaconf import DictConfig
 
 from project.cli.command import run_command
-from project.runs.composition import model_command_config
+from project.runs.composition import model_arguments, model_command_config
 from project.runs.mining import MineConfig, mine
 
 
 def main(composed: DictConfig) -> None:
-    mine(model_command_config(composed, MineConfig, "embedding"))
+    mine(model_command_config(composed, MineConfig, "embedding"), model_arguments())
 
 
 if __name__ == "__main__":

@@ -42,7 +42,10 @@ def warn(message: str) -> None:
 
 
 def fail(problem: str | BaseException) -> None:
-    lines = [f"Error: {problem}", *getattr(problem, "__notes__", ())]
+    lines = [
+        f"Error: {problem}" if isinstance(problem, str | Exception) else str(problem),
+        *getattr(problem, "__notes__", ()),
+    ]
     _err.print("\n".join(lines), style="red", soft_wrap=True)
 
 

@@ -218,3 +218,12 @@ def test_no_inputs_or_no_strategy_is_an_error(inputs, out):
 def test_inputs_and_output_are_checked_without_torch():
     code = "import sys, project.merging.destination; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_same_layers_under_another_prefix_are_refused_and_not_halved(inputs, out):
+    tensors = load_file(inputs[1] / WEIGHTS)
+    save_file(
+        {name.replace("model.blocks", "model.model.blocks"): each for name, each in tensors.items()},
+        inputs[1] / WEIGHTS,
+    )
+    assert_refused(inputs, out, "different model classes")

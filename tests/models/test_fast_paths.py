@@ -74,6 +74,7 @@ def test_dropping_finished_rows_gives_the_tokens_of_stock_generate(backbone_of, 
     for prompt, completion in zip(prompts, ours, strict=True):
         stock = model.generate(**backbone.inputs([prompt]), max_new_tokens=8, logits_processor=ban)
         assert completion.ids == tuple(stock[0, len(prompt.ids) :].tolist())
+    assert complete(backbone, prompts[:1] * 2, 8) == ours[:1] * 2  # with no padding
 
 
 def test_compiled_layers_give_the_same_gradient_and_still_see_the_adapter_switched_off(backbone_of):

@@ -15,7 +15,16 @@ from sentence_transformers.sentence_transformer.modules import Dense, Pooling, T
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import project
-from tests.helpers import mlflow_runs, noise, relative_error, result_of, write_jsonl
+from tests.helpers import (
+    add_lora,
+    load_backbone,
+    mlflow_runs,
+    noise,
+    relative_error,
+    result_of,
+    save_model,
+    write_jsonl,
+)
 
 TEXTS = ["a red circle", "a blue square beside a green triangle " * 9]
 STATED = ["collator.template=Find: {item}", "task.pooling=mean", "dtype=float32"]
@@ -127,3 +136,24 @@ def test_a_run_that_starts_from_another_has_it_as_base_and_teacher_and_outlives_
     shutil.rmtree("first")
     Path("second").rename("moved")
     assert project.load("moved").generate(TEXTS) == expected
+
+
+def test_a_small_update_survives_being_folded_into_bfloat16(checkpoint, ok, tmp_path):
+    AutoModelForImageTextToText.from_pretrained(checkpoint("qwen2_vl"), dtype=torch.bfloat16).save_pretrained("base")
+    AutoProcessor.from_pretrained(checkpoint("qwen2_vl")).save_pretrained("base")
+    backbone = add_lora(load_backbone("qwen2_vl", tmp_path / "base"), alpha=0.02)
+    layers = {name: module for name, module in backbone.model.named_modules() if hasattr(module, "lora_A")}
+    update = torch.cat([layer.get_delta_weight("default").flatten() for layer in layers.values()]).detach()
+
+    def share_kept(folder, dtype):
+        model = project.load(folder, dtype=dtype)._backbone.model
+        moved = torch.cat([(model.get_submodule(name).weight - each.weight).flatten() for name, each in layers.items()])
+        return float(moved @ update / (update @ update))
+
+    given = f"model={save_model(backbone, tmp_path / 'tuned')}"
+    ok("export", given, "output=half", "dtype=bfloat16")
+    ok("export", given, "output=whole")
+    assert [share_kept(name, "bfloat16") for name in ("half", "whole")] == pytest.approx([1, 1], abs=0.15)
+    assert {weight.dtype for weight in SentenceTransformer("half").parameters()} == {torch.bfloat16}
+    Path("whole/vlmtune.json").write_bytes(Path("half/vlmtune.json").read_bytes())  # so that it is rounded to nearest
+    assert share_kept("whole", "bfloat16") < 0.5

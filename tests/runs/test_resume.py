@@ -22,23 +22,25 @@ from tests.processes import ROOT, TRAIN, adapter_in, all_end, family, finish, sa
 
 @pytest.fixture
 def stopped(train, monkeypatch):
-    """Starts a run, and sends it SIGTERM in the middle of a step."""
+    """Starts a run, and signals it in the middle of a step."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be under nohup
 
-    def run(step, *arguments):
+    def run(step, *arguments, number=signal.SIGTERM):
         real = Tuner.gradient
 
         def gradient(self, batch):
             if self.step + 1 == step:
-                os.kill(os.getpid(), signal.SIGTERM)
+                os.kill(os.getpid(), number)
             return real(self, batch)
 
         with monkeypatch.context() as patch:
             patch.setattr(Tuner, "gradient", gradient)
-            outcome = train(*arguments, code=128 + signal.SIGTERM)
+            outcome = train(*arguments, code=128 + number)
         assert saved_step() == step
         return outcome
 
-    return run
+    yield run
+    signal.signal(signal.SIGHUP, before)
 
 
 def weights_in(folder):
@@ -120,6 +122,20 @@ def test_auto_starts_then_carries_on_then_skips(stopped, train):
     assert "Resuming after step 3" in train("resume=auto").out
     assert "has finished already" in train("resume=auto").out
     assert len(mlflow_runs()[1]) == 1
+    before = Path("run/config.yaml").read_bytes()
+    assert "has finished, with data.path=" in train("resume=auto", "data.path=other.jsonl", code=1).err
+    assert Path("run/config.yaml").read_bytes() == before
+
+
+def test_a_users_own_files_among_the_checkpoints_stay_and_a_hang_up_saves(stopped, command, train):
+    stopped(1, number=signal.SIGHUP)
+    kept = [shutil.copytree("run/checkpoints/last", "run/checkpoints/keep-step-1"), "run/checkpoints/step-000001.tgz"]
+    Path(kept[1]).touch()
+    assert "lies in one. Name" in command("train", "resume=run/checkpoints/last").err
+    assert "model was None" in command("train", "resume=run", "model=run/checkpoints/last").err
+    assert command("train", "resume=run").code == 0 and all(Path(each).exists() for each in kept)
+    assert "gives each 0" in train("hydra.run.dir=b", "trainer.max_steps=2", "merge.weights=[0,0,1]", code=1).err
+    assert not Path("b").exists()
 
 
 def test_resuming_a_run_that_died_in_the_merge_finishes_the_merge(train, command, monkeypatch):
@@ -162,6 +178,7 @@ def test_a_loss_that_is_not_finite_names_step_and_rows_and_leaves_the_timers_che
     )
     outcome = train("trainer.val_check_interval=99", "trainer.checkpoint_minutes=1e-9", code=1)
     assert "Step 4 gave a loss of nan" in outcome.err and outcome.err.count("pairs.jsonl, row") == 8
+    assert "To carry on" not in outcome.err
     assert saved_step() == 3 and adapter_in("run/checkpoints/last").isfinite().all()
     assert all(
         "lora_" in name for name in weights.load_tensors(Path("run/checkpoints/last/training_state.safetensors"))

@@ -67,7 +67,9 @@ def _explain(error: Exception) -> str:
         known = sorted(set(_known_keys()) - {unknown[1]})
         near = difflib.get_close_matches(unknown[1], known, n=1, cutoff=0.7)
         hint = f"Did you mean {near[0]}? " if near and unknown[1] not in _known_keys() else ""
-        return f"{unknown[1]} is not a setting of this run. {hint}--help lists them all."
+        if "accumulat" in unknown[1]:
+            hint = "data.batch_size is the whole batch, and data.chunk_size the rows a pass. "
+        return f"{unknown[1]} is not a setting of this command. {hint}--help lists them all."
     if text.startswith("Ambiguous value"):
         return f"{text.splitlines()[0]}. Add -m to sweep over the values, or write a list as [a,b]."
     return text

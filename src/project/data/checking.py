@@ -73,8 +73,8 @@ class Checker(Generic[R]):
         self._problems.settle(len(rows))
         if not rows:
             raise UserError(f"{name} has no rows. Check that it is the right file.")
-        if unused and self._formats.tells_unused:
-            terminal.say(f"Columns of {Path(name).name} that are not used: {', '.join(sorted(unused))}")
+        if unused and self._formats.unused:
+            terminal.say(self._formats.unused.format(file=Path(name).name, columns=", ".join(sorted(unused))))
         return rows
 
     def check_found(self, columns: Mapping[str, str]) -> None:

@@ -44,7 +44,8 @@ class Entry:
 def read_side(settings: InputSettings, side: Side) -> Rows[Entry]:
     """Each record with its query or its positive. Plain `text` and `image` columns make one item, for either side."""
     advice = f"Nothing there holds a {side}. Check side=, or name the columns: columns.text=… or columns.image=…."
-    return _read(settings, Formats(partial(_recognise, side), KNOWN_COLUMNS, advice, tells_unused=False))
+    unused = "Columns of {file} that are not embedded: {columns}. To choose, set columns.text, columns.image or both."
+    return _read(settings, Formats(partial(_recognise, side), KNOWN_COLUMNS, advice, unused))
 
 
 def read_prompts(settings: InputSettings) -> Rows[Entry]:
@@ -61,7 +62,7 @@ def read_prompts(settings: InputSettings) -> Rows[Entry]:
         return Format(found.columns, read) if found else None
 
     advice = "Name them: columns.prompt=…, and columns.image=… if there are images."
-    return _read(settings, Formats(recognise, questions.known, advice, tells_unused=False))
+    return _read(settings, Formats(recognise, questions.known, advice, unused=None))
 
 
 def refuse_columns(entries: Iterable[Entry], added: Sequence[str], source: Path) -> None:
@@ -91,7 +92,7 @@ def _recognise(side: Side, columns: Set[str], chosen: Set[str]) -> Format[Entry]
         plain = {name for name in (image, text) if name in chosen or not chosen}
         return Format(plain, partial(_plain, image * (image in plain), text * (text in plain)))
     wanted = layout.query if side == "query" else layout.positive
-    return Format(layout.columns, partial(_one_side, layout, wanted, side)) if columns & {*wanted} else None
+    return Format((*wanted, *layout.shared), partial(_one_side, layout, wanted, side)) if columns & {*wanted} else None
 
 
 def _plain(image: str, text: str, record: Record, album: Album, place: Place) -> list[Entry]:

@@ -38,4 +38,5 @@ class Formats(Generic[R]):
     """The columns of every format."""
     advice: str
     """For columns that match no format."""
-    tells_unused: bool = True
+    unused: str | None = "Columns of {file} that are not used: {columns}"
+    """What is said of columns that hold something, and that the format doesn't read."""

@@ -54,7 +54,7 @@ def _heed_only_parent(_: int) -> None:
     """Ctrl-C and SLURM signal workers too, and a worker that died would end the run before it could save."""
     if not hasattr(signal, "sigwaitinfo"):
         return
-    numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+    numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
     def wait() -> None:

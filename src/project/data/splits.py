@@ -69,9 +69,16 @@ def read_test(data: ReadSettings, formats: Formats[R]) -> Split[R]:
     return _joined(*_read(data, formats, tables))
 
 
-def read_train(data: ReadSettings, formats: Formats[R]) -> Split[R]:
-    """All the training rows of each set, with none held out."""
-    return _joined(*_read(data, formats, lambda source: {"": _one_split(source, "train")}))
+def read_given(data: ReadSettings, formats: Formats[R]) -> dict[str, Split[R]]:
+    """Train, and each held-out split that every set has. Nothing is cut."""
+    found, skipped = _read(data, formats, _all_splits)
+    given = [split for split in ("train", *_HELD_OUT) if all(split in splits for splits in found)]
+    return {split: Split(Rows.joined([splits[split] for splits in found]), skipped) for split in given}
+
+
+def foresee_cut(rows: Sequence[R], missing: Sequence[str]) -> np.ndarray:
+    """For each row of a file that lacks those splits: 0 if a run would train on it, or else the place of its split."""
+    return cutting.cut(rows, np.zeros(len(rows), int), {split: [0] for split in missing}, ["The file"])
 
 
 def _read(

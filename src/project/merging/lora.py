@@ -1,7 +1,9 @@
 """Merging LoRA adapters into one that stock peft loads."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations, product
 from pathlib import Path
 
 import torch
@@ -19,6 +21,7 @@ from project.merging.method import Method
 from project.merging.report import Outcome, Trace
 from project.merging.settings import MergeSettings
 from project.merging.tensor_files import widest, write_tensors
+from project.module_paths import essence
 
 _DORA = (
     "DoRA's directions and magnitudes were merged apart, which is approximate: the update that they make together "
@@ -40,6 +43,7 @@ def merge_adapters(
     """Writes the merged adapter's two files into the folder `output`. `advance` is told each share that is done."""
     adapters = [read_adapter(folder) for folder in inputs]
     check_compatible([adapter.config for adapter in adapters])
+    _check_prefixes(adapters)
     first, weights = adapters[0], method.weights.tolist()
     names = sorted({name for adapter in adapters for name in adapter.layers})
     for name in names:
@@ -80,6 +84,19 @@ def merge_adapters(
     config = first.config.values if as_given else merged_config([each.config for each in adapters], modules, parameters)
     write_object(output / ADAPTER_CONFIG, config)
     return Outcome(traces, max(ranks.values()), (_DORA,) if is_dora and len(adapters) > 1 else ())
+
+
+def _check_prefixes(adapters: Sequence[Adapter]) -> None:
+    """Under two names, one layer would pass for two, each with half of its update."""
+    stacks = [{re.split(r"\.\d+\.", name)[0] for name in adapter.layers} for adapter in adapters]
+    for (first, ours), (second, theirs) in combinations(zip(adapters, stacks, strict=True), 2):
+        for one, other in product(sorted(ours - theirs), sorted(theirs - ours)):
+            if essence(one) == essence(other):
+                raise UserError(
+                    f"{first.folder} calls {one} what {second.folder} calls {other}, so they were made with different "
+                    "model classes or releases of transformers. Rename the keys of one, or save both again with peft "
+                    "on the same class."
+                )
 
 
 def _check_layer(adapters: Sequence[Adapter], name: str, *, same_scaling: bool) -> None:

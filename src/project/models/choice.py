@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from project import folders
 from project.models.settings import Manifest
 from project.models.source import Source, find_source
 
@@ -21,3 +22,14 @@ class Choice:
         base, profile = manifest.base_of(folder), manifest.model_profile
         source = find_source(base, profile, manifest.revision, trust_remote_code=trust_remote_code)
         return cls(manifest, source, None if manifest.is_standalone else folder)
+
+
+def own_manifest(source: Source) -> Manifest | None:
+    """That of a base model that is itself an export of ours, or a run's `start/`."""
+    file = source.file(folders.MANIFEST)
+    return Manifest.read(file.parent) if file else None
+
+
+def origin_of(source: Source) -> str:
+    own = own_manifest(source)
+    return own.origin if own and own.origin else source.path if source.revision else Path(source.path).name

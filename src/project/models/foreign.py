@@ -12,10 +12,10 @@ from torch import Tensor
 
 from project import folders
 from project.errors import UserError
+from project.module_paths import essence
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(?P<module>.+?)(?P<rest>\.(?:lora_|base_layer\.).*|\.[^.]+)")
-_WRAPPERS = {"model", "base_model", "language_model"}
 
 
 def translate(model: Any, folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -24,10 +24,10 @@ def translate(model: Any, folder: Path) -> tuple[dict[str, Any], dict[str, Tenso
     modules = dict(model.named_modules())
     by_essence = defaultdict(list)
     for path in modules:
-        by_essence[_essence(path)].append(path)
+        by_essence[essence(path)].append(path)
 
     def today(path: str) -> str:
-        return path if path in modules or len(by_essence[_essence(path)]) != 1 else by_essence[_essence(path)][0]
+        return path if path in modules or len(by_essence[essence(path)]) != 1 else by_essence[essence(path)][0]
 
     renamed, moves, adapted = {}, {}, set()
     for key, tensor in tensors.items():
@@ -48,11 +48,6 @@ def translate(model: Any, folder: Path) -> tuple[dict[str, Any], dict[str, Tenso
     if saved := config.get("modules_to_save"):
         config["modules_to_save"] = [name if any(p.endswith(name) for p in modules) else today(name) for name in saved]
     return config, renamed
-
-
-def _essence(path: str) -> tuple[str, ...]:
-    """A path less the wrappers that came and went between releases of transformers, and between its model classes."""
-    return tuple(word for word in path.replace("tower.vision_model", "tower").split(".") if word not in _WRAPPERS)
 
 
 def _per_module(patterns: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:

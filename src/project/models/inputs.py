@@ -1,6 +1,7 @@
 """What Python callers pass to a loaded model, as items."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from project.data.cells import as_text
-from project.data.images import Picture
+from project.data.images import IMAGE_SUFFIX, Picture
 from project.data.rows import Item
 from project.errors import UserError
 from project.models.backbone import Backbone
@@ -37,10 +38,12 @@ def warn_of_cuts(backbone: Backbone) -> Iterator[None]:
     yield
     if backbone.cut:
         limit = backbone.collator.max_length
-        warnings.warn(f"The text of {len(backbone.cut)} item(s) was cut to fit {limit} tokens.", stacklevel=2)
+        warnings.warn(f"The text of {len(backbone.cut)} item(s) was cut to fit {limit} tokens.", stacklevel=3)
 
 
 def _as_item(value: Any) -> Item:
+    if isinstance(value, str) and re.search(f"(?i){IMAGE_SUFFIX}$", value) and os.path.isfile(value):  # noqa: PTH113
+        warnings.warn(f'"{value}" is read as text. For the picture, pass {{"image": …}}.', stacklevel=1)
     fields = {"text": value} if isinstance(value, str) else value
     if not isinstance(fields, Mapping) or fields.keys() - {"text", "image"}:
         raise UserError(f"{value!r:.80} is not an item. {_SHAPE}")

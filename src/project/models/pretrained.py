@@ -10,7 +10,9 @@ from safetensors import SafetensorError
 from project.data.collator_settings import CollatorSettings
 from project.errors import UserError
 from project.models import registry, sizing
+from project.models.choice import own_manifest
 from project.models.profile import Kind, Profile
+from project.models.rounding import round_fairly
 from project.models.settings import Quantization
 from project.models.source import Source, download_error
 
@@ -43,6 +45,8 @@ def load_model(
     else:
         options = _quantized(profile, dtype, device) if quantization else {}
         model = _with_weights(source, profile, config=config, dtype=dtype, **options)
+        if dtype != torch.float32 and not quantization and (own := own_manifest(source)) and own.dtype == "float32":
+            _round_again(model, _with_weights(source, profile, config=load_config(source, profile.hooks)))
     for module in model.modules():
         # Or one evaluation pass repacks the weights, and every later gradient is silently wrong.
         if type(module).__name__ == "Linear4bit":
@@ -79,6 +83,13 @@ def _with_weights(source: Source, profile: Profile, **options: Any) -> Any:
     for name in absent:
         model.get_parameter(name).data.zero_()  # so that two loads give the same model
     return model
+
+
+def _round_again(model: Any, exact: Any) -> None:
+    """For an export of ours, whose tuning the usual rounding has undone."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.data = round_fairly(exact.get_parameter(name).data, weight.dtype, generator)
 
 
 def _quantized(profile: Profile, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

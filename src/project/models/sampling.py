@@ -69,11 +69,12 @@ def _decode(
         going = [place for place, row in enumerate(live) if rows[row][-1] not in stops]
         if not going:
             break
-        state = {name: value for name, value in state.items() if name in _CARRIED}
+        state = {name: value for name, value in state.items() if name in _CARRIED and value is not None}
         if len(going) < len(live):
             state["cache"].reorder_cache(torch.tensor(going, device=tokens.device))
-        live, input_ids, mask = [live[place] for place in going], tokens[going, None], state["attention_mask"][going]
-        state["attention_mask"] = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
+        live, input_ids = [live[place] for place in going], tokens[going, None]
+        if "attention_mask" in state:  # there is none without padding
+            state["attention_mask"] = torch.nn.functional.pad(state["attention_mask"][going], (0, 1), value=1)
         if "position_ids" in state:  # (rows, tokens), after any axes of the model's own
             state["position_ids"] = state["position_ids"][..., going, -1:] + 1
     return rows

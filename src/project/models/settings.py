@@ -77,6 +77,8 @@ class Manifest(Settings):
     """A Hub name or a folder. In an export, which holds all its weights, it is `.`."""
     revision: str | None
     """The Hub commit of the base model; a local folder has none."""
+    origin: str | None = None
+    """In an export, the model that was first tuned: its Hub name, or the name of its folder."""
     dtype: DtypeName
     quantization: Quantization = None
     model_profile: Profile

@@ -15,27 +15,25 @@ from project.folders import MODEL_INDEX, MODEL_WEIGHTS
 from project.models import hardware, weights
 from project.models.attributes import follow
 from project.models.backbone import Backbone
-from project.models.choice import Choice
+from project.models.choice import Choice, origin_of
 from project.models.dual import checkpoint_folder
 from project.models.loading import load_backbone
+from project.models.rounding import round_fairly
 
 _MTP_SHARD = "model-mtp.safetensors"
 
 
 def save_standalone(choice: Choice, dtype: torch.dtype, folder: Path) -> Backbone:
     """Returns the folded model. Quantised weights are written as the values that the adapter was trained beside."""
-    backbone = load_backbone(replace(choice, weights=None), "cpu", dtype)
+    backbone = load_backbone(replace(choice, weights=None), "cpu", torch.float32)
     if backbone.quantization:
-        backbone.model, backbone.quantization = backbone.model.dequantize(dtype), None
-    kept = {
-        name: weight.dtype for name, weight in backbone.model.named_parameters()
-    }  # a model may keep some in float32
+        backbone.model, backbone.quantization = backbone.model.dequantize(torch.float32), None
     if choice.weights:
         backbone.load(choice.weights)
     backbone.fold()
-    model = backbone.model
-    for name, weight in model.named_parameters():
-        weight.data = weight.data.to(kept.get(name, dtype))
+    model, generator = backbone.model, torch.Generator().manual_seed(0)
+    for weight in model.parameters() if backbone.profile.kind != "open_clip" else ():  # which is float32 always
+        weight.data = round_fairly(weight.data, dtype, generator)
     if backbone.profile.kind == "open_clip":
         for file in checkpoint_folder(backbone.source).iterdir():
             if file.suffix in (".json", ".txt", ".model") and file.name != "config.json":
@@ -46,7 +44,7 @@ def save_standalone(choice: Choice, dtype: torch.dtype, folder: Path) -> Backbon
         backbone.collator.processor.save_pretrained(folder)
         _add_shard(folder, _dropped_on_load(backbone))
     changes = {"base_model": ".", "revision": None, "quantization": None, "dtype": hardware.dtype_name(dtype)}
-    choice.manifest.model_copy(update=changes).write(folder)
+    choice.manifest.model_copy(update=changes | {"origin": origin_of(choice.source)}).write(folder)
     return backbone
 
 

@@ -82,8 +82,8 @@ def _poor_teacher(config: RunConfig, rows: Sequence[Any]) -> Iterator[str]:
     images = ((len(lesson.question.prompt.pictures), len(lesson.teacher.pictures)) for lesson in lessons)
     if config.collator.tiles_only_alone and (1, 2) in images:
         yield (
-            "This model tiles only an image that is alone, so with a crop the teacher sees less detail than the student. "
-            "Use privileged_profile=text, or remove the crop with privileged_profile.providers.crop=null."
+            "This model tiles only an image that is alone, so with a crop the teacher sees less detail than the "
+            "student. Use privileged_profile=text, or remove the crop with privileged_profile.providers.crop=null."
         )
 
 

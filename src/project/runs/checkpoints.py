@@ -1,6 +1,7 @@
 """A run's checkpoints on disk: the top k by validation score, and the newest."""
 
 import math
+import re
 import shutil
 from pathlib import Path
 from typing import Self
@@ -13,6 +14,7 @@ from project.tasks import ranks
 from project.tasks.tuner import Tuner
 
 _PROGRESS, _TRAINING_STATE = "progress.json", "training_state.safetensors"
+_OURS = re.compile(r"step-\d{6,}|\.step-\d{6,}\.(draft|old)")
 
 
 class Ranked(Settings):
@@ -60,8 +62,9 @@ class Checkpoints:
             manifest.write(draft)
             weights.save_tensors(tuner.training_state(), draft / _TRAINING_STATE)
             folders.write_json(draft / _PROGRESS, progress.model_dump())
-        for folder in set(self.folder.glob("*step-*")) - kept:
-            shutil.rmtree(folder)
+        for folder in set(self.folder.iterdir()) - kept:
+            if _OURS.fullmatch(folder.name):
+                shutil.rmtree(folder)
 
     def restore(self, tuner: Tuner, manifest: Manifest) -> Progress:
         """Puts the tuner where the last completed save left it. With no save, it stays at the start."""

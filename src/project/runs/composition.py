@@ -1,6 +1,8 @@
 """From what Hydra composed to a checked `RunConfig`."""
 
 import os
+import re
+from collections.abc import Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -95,7 +97,23 @@ def model_command_config(composed: DictConfig, kind: type[Config], task: str | N
 def overrides() -> tuple[list[str], dict[str, str]]:
     """The job's overrides as they were typed, and their values by key."""
     given: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)  # reading them would resolve `${…}`
-    return given, dict(override.lstrip("+").partition("=")[::2] for override in given)
+    return given, dict(unquoted(override).lstrip("+").partition("=")[::2] for override in given)
+
+
+def unquoted(override: str) -> str:
+    """Without the quotes that were put around paths for Hydra, where they mean the same without."""
+    return re.sub(r"(?<=[=,\[])'((?=[\w./-]*[./])[\w./-]*[A-Za-z/][\w./-]*)'(?=[,\]]|$)", r"\1", override)
+
+
+def config_dir_flags(sources: Iterable[Any]) -> list[str]:
+    """Given Hydra's config sources."""
+    return [word for each in sources if each.provider == "command-line" for word in ("--config-dir", each.path)]
+
+
+def model_arguments() -> list[str]:
+    """What was typed to say which model it is, and how it is used."""
+    typed = (f"{key}={value}" for key, value in overrides()[1].items() if key.partition(".")[0] in _OF_THE_MODEL)
+    return [*typed, *config_dir_flags(HydraConfig.get().runtime.config_sources)]
 
 
 def _choices() -> dict[str, str]:

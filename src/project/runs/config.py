@@ -142,6 +142,10 @@ class RunConfig(Settings):
 
     @classmethod
     def read(cls, run: Path) -> Self:
+        if not (run / CONFIG).exists() and (around := folders.run_around(run)):
+            raise UserError(f"{run} is not a run's folder, but lies in one. Name {around}.")
+        if (run / "sweep.json").exists():
+            raise UserError(f"{run} holds a sweep. Repeat its command with resume=auto and hydra.sweep.dir={run}.")
         try:
             return cls.parse(folders.check_format(yaml.safe_load((run / CONFIG).read_bytes()), run / CONFIG))
         except (OSError, yaml.YAMLError) as error:

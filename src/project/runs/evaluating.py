@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from project import folders, terminal
 from project.data.settings import AbsolutePath, ReadSettings
-from project.data.sources import open_source
 from project.errors import UserError
 from project.functions import UserFunction
-from project.runs import summary
-from project.runs.config import RunConfig
+from project.runs import summary, trained_queries
 from project.runs.reading import list_skipped, read_for_scoring, tell_skipped
 from project.runs.result import FEW_ROWS, nan_as_null
 from project.runs.using import ModelCommand, check_output
@@ -43,7 +41,7 @@ def evaluate(config: EvaluateConfig) -> None:
     split = read_for_scoring(config.data, task)
     if task == "opsd" and not any(lesson.question.answers for lesson in split.rows):
         raise UserError("No row has an answer to score against. Add them, or name their column: data.columns.answer=….")
-    warnings = [*_trained_on(config), *([tell_skipped(split.skipped)] if split.skipped else [])]
+    warnings = [*_trained_on(config, split.rows), *([tell_skipped(split.skipped)] if split.skipped else [])]
     with config.loaded(split.rows, "data.chunk_size") as backbone:
         from project.models.hardware import dtype_name
         from project.tasks.intervals import intervals
@@ -86,6 +84,8 @@ def _doubts(config: EvaluateConfig, scores: "Scores", count: int) -> list[str]:
         doubts.append(f"{len(scores.rows) - count} of {len(scores.rows)} rows have no answer, and are not scored.")
     if count < FEW_ROWS:
         doubts.append(f"With {count} row(s), the scores say little, and their intervals are too narrow. Add rows.")
+    if alone := sum(len(row["top"]) == len(row["right"]) < 5 for row in scores.rows if "top" in row):
+        doubts.append(f"{alone} queries have no wrong document to rank, so they score 1. Add rows or negatives.")
     if scores.metrics.get("stop_rate", 1) < 0.5:
         doubts.append(
             f"Most answers were cut off at {config.choice.manifest.max_new_tokens} tokens. Raise task.max_new_tokens."
@@ -93,18 +93,13 @@ def _doubts(config: EvaluateConfig, scores: "Scores", count: int) -> list[str]:
     return doubts
 
 
-def _trained_on(config: EvaluateConfig) -> list[str]:
-    trained = RunConfig.read(config.run).data.sources().values() if config.run else ()
-    for source in config.data.sources().values():
-        for other in (other for other in trained if (other.path, other.subset) == (source.path, source.subset)):
-            if source.split == (other.split or "train") or (
-                not (source.split or source.test) and open_source(source.path, source.subset).is_unsplit
-            ):
-                return [
-                    f"This model was trained on rows of {summary.shown(source.path)}, so these scores are too high. "
-                    "Score other rows; the run's result.json has the scores of those that it held out."
-                ]
-    return []
+def _trained_on(config: EvaluateConfig, rows: Sequence[Any]) -> list[str]:
+    if not (count := trained_queries.count(config.run, rows)):
+        return []
+    return [
+        f"This model was trained on the query of {count} of these {len(rows)} rows, so the scores are too high. Score "
+        "other rows; the run's result.json has the scores of those that it held out."
+    ]
 
 
 def _show(metrics: Mapping[str, float], intervals: Mapping[str, tuple[float, float]]) -> None:

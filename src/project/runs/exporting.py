@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from project import folders, terminal
+from project.data.rows import digest_of
 from project.data.settings import AbsolutePath, Name
 from project.errors import UserError
 from project.models.settings import DtypeName
@@ -68,9 +69,12 @@ def _check_output(config: ExportConfig) -> None:
         raise UserError(f"{config.output} belongs to that run. Choose another output, such as {run / 'export'}.")
     if output.exists() and not output.is_dir():
         raise UserError(f"{config.output} is a file. Set output to a new folder.")
-    known = folders.read_json(output / folders.EXPORT)["files"] if (output / folders.EXPORT).is_file() else []
-    if others := [name for name in folders.files_in(output) if name not in known]:
+    earlier = folders.read_json(output / folders.EXPORT) if (output / folders.EXPORT).is_file() else {"files": []}
+    if others := [name for name in folders.files_in(output) if name not in earlier["files"]]:
         raise UserError(f"{config.output} holds {others[0]}, which no export wrote. Set output to a new folder.")
+    card = output / "README.md"
+    if card.exists() and digest_of(card.read_text(encoding="utf-8", errors="replace")) != earlier["card"]:
+        raise UserError(f"{card} has been edited, and a new export would replace it. Move it, or set another output.")
 
 
 def _scores(config: ExportConfig) -> dict[str, dict[str, float | None]]:
@@ -82,4 +86,6 @@ def _scores(config: ExportConfig) -> dict[str, dict[str, float | None]]:
     name = names.get(config.choice.weights.relative_to(config.run).as_posix())
     if name not in result.scores or used != used.read(config.choice.weights):
         return {}
-    return {"base": result.scores["base"]["test"], "this model": result.scores[name]["test"]}
+    rows = len(folders.read_json(config.run / "scores/base.json")["test"]["rows"])
+    start = f"before that run, on {rows} queries"
+    return {start: result.scores["base"]["test"], "this model": result.scores[name]["test"]}

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from project import folders, terminal
-from project.errors import UserError
+from project.errors import NO_RESUME, UserError
 from project.merging.merge import merge
 from project.merging.record import MergeRecord
 from project.merging.selection import Selection, select
@@ -25,7 +25,7 @@ def finish(run: Run) -> Result:
     if not top:
         raise UserError(
             f"No checkpoint has a validation {run.tuner.metric} that is a number, so there is nothing to choose from. "
-            "Lower optimizer.lr, or set trainer.precision=32-true."
+            f"{NO_RESUME}. Start a new run with a lower optimizer.lr, or with trainer.precision=32-true."
         )
     models = {"best": top[0], "last": run.checkpoints.last}
     record = None

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from project import terminal
-from project.errors import Stopped, UserError
+from project import folders, terminal
+from project.errors import NO_RESUME, Stopped, UserError
 from project.models.settings import START
-from project.runs import resume, summary
+from project.runs import resume, schedule, summary
 from project.runs.config import CONFIG, RunConfig
 from project.runs.inputs import find_inputs
 from project.runs.launch import placement, stopping, supervisor
 from project.runs.launch.placement import Placement
 from project.runs.result import Result
-from project.runs.state import State
+from project.runs.state import STATE, State
 
 _LOCK = ".lock"
 
@@ -47,6 +47,8 @@ def execute(config: RunConfig, folder: Path, place: Placement) -> Result:
             return result
         state = State.read(folder)
         inputs = find_inputs(config, state.revisions if state else {}, folder)
+        validations = len(schedule.validation_steps(config, len(inputs.splits.train)))
+        config.merge.weights_of_top(min(config.merge.top_k, validations))  # it refuses weights that leave none to merge
         summary.announce(config, inputs.splits)
         summary.fact("folder", summary.shown(folder))
         with terminal.progress("Loading libraries", None):
@@ -76,24 +78,33 @@ def _claiming(config: RunConfig, folder: Path, carry_on: bool) -> Iterator[None]
                 f"{folder} holds a run already, and it won't be overwritten. Set another hydra.run.dir, or carry that "
                 "run on with resume=auto."
             )
-        if saved:
-            resume.check_settings(saved, config, folder)
-        elif taken := [name for name in ("checkpoints", "merged", "model", "base", START) if (folder / name).exists()]:
-            raise UserError(f"{folder} has a {taken[0]}/ that this run would replace. Set another hydra.run.dir.")
-        config.write(folder)
         started_with = State.read(folder)
+        if saved:
+            resume.check_settings(saved, config, folder, is_finished=bool(started_with and started_with.finished))
+        elif taken := [name for name in folders.RUN_FOLDERS if (folder / name).exists()]:
+            raise UserError(f"{folder} has a {taken[0]}/ that this run would replace. Set another hydra.run.dir.")
+        if not (started_with and started_with.finished):
+            config.write(folder)
+        checked_at = _checked_at(folder)
         try:
             yield
         except BaseException as error:
-            has_begun = State.read(folder) is not None
-            if has_begun or isinstance(error, Stopped):
-                error.add_note(f"To carry on: python -m project.train {shlex.quote(f'resume={summary.shown(folder)}')}")
+            if saved and started_with and _checked_at(folder) == checked_at:
+                saved.write(folder)  # a path whose content was not found to be the same must not replace the right one
+            if State.read(folder) is not None or isinstance(error, Stopped):
+                if NO_RESUME not in str(error):
+                    error.add_note(
+                        f"To carry on: python -m project.train {shlex.quote(f'resume={summary.shown(folder)}')}"
+                    )
             elif not saved:  # a mistake, found before anything ran, leaves the folder free for the next try
                 (folder / CONFIG).unlink()
                 shutil.rmtree(folder / START, ignore_errors=True)
-            if saved and started_with and isinstance(error, UserError):
-                saved.write(folder)  # a wrong path must not replace the right one
             raise
+
+
+def _checked_at(folder: Path) -> int | None:
+    """A run writes its state anew once it has checked the content of its data and its model."""
+    return (folder / STATE).stat().st_mtime_ns if (folder / STATE).exists() else None
 
 
 @contextmanager

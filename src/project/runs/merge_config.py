@@ -48,7 +48,7 @@ class MergeConfig(Settings):
         merge, strategy = self.merge, self.merge_strategy
         parts = [
             strategy.name,
-            selection.training and f"top{merge.top_k}",
+            selection.training and f"top{len(selection.folders)}",
             *(f"{key}{value}" for key, value in strategy.own().items()),
             merge.weights and "weights" + "_".join(str(weight).removesuffix(".0") for weight in merge.weights),
             merge.space == "factors" and "factors",

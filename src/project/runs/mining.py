@@ -2,21 +2,27 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
+import numpy as np
 from pydantic import PositiveInt
 
 from project import folders, terminal
 from project.data.pairs import PAIR_FORMATS
 from project.data.rows import Item, Pair
 from project.data.settings import AbsolutePath, ReadSettings
-from project.data.sources import open_source
-from project.data.splits import read_train
+from project.data.splits import foresee_cut, read_given
+from project.data.store import places_by_set
 from project.data.writing import check_writable, write_pairs
 from project.errors import UserError
 from project.runs.reading import list_skipped, tell_skipped
 from project.runs.summary import shown
 from project.runs.using import ModelCommand, check_output
+
+_LEAST_APART = 5
+"""Rows. A smaller split has too few documents to give its own rows negatives."""
 
 
 class MineConfig(ModelCommand):
@@ -26,34 +32,62 @@ class MineConfig(ModelCommand):
     margin: float | None
 
 
-def mine(config: MineConfig) -> None:
+def mine(config: MineConfig, model_arguments: Sequence[str]) -> None:
+    """`model_arguments` are those that chose the model, for the command that trains it on."""
     check_output(config.output, ".jsonl", config.data.paths)
-    split = read_train(config.data, PAIR_FORMATS)
-    for pair in split.rows:
+    given = read_given(config.data, PAIR_FORMATS)
+    train = given.pop("train")
+    # A row with its own candidates would be written as one that is ranked against the whole split.
+    held_out = {
+        name: split.rows for name, split in given.items() if not any(pair.own_candidates for pair in split.rows)
+    }
+    files = {name: config.output.with_suffix(f".{name}.jsonl") for name in held_out}
+    for file in files.values():
+        check_output(file, ".jsonl", config.data.paths)
+    for pair in chain(train.rows, *held_out.values()):
         check_writable(pair)
-    mined = _search(config, split.rows)
+    mined = _search(config, train.rows, _groups(train.rows, [name for name in ("val", "test") if name not in files]))
 
     def pairs() -> Iterator[Pair]:
-        for pair, found in zip(split.rows, mined, strict=True):
+        for pair, found in zip(train.rows, mined, strict=True):
             yield replace(pair, negatives=(*pair.negatives, *(Item(x.parts, pair.positive.instruction) for x in found)))
 
     count, added = write_pairs(pairs(), config.output), sum(map(len, mined))
     terminal.say(f"Wrote {count} pairs to {shown(config.output)}, with {added} new negatives.")
+    for name, file in files.items():
+        terminal.say(f"Wrote the {write_pairs(held_out[name], file)} {name} pairs, as they were, to {shown(file)}.")
     if short := sum(len(found) < config.negatives for found in mined):
         terminal.say(
             f"{short} row(s) got fewer than {config.negatives}, for lack of wrong documents"
             + (". " if config.margin is None else " below the margin. margin=null takes any. ")
             + "They train as they are."
         )
-    if split.skipped:
+    if train.skipped:
         listing = config.output.with_suffix(".skipped.json")
-        folders.write_json(listing, {"rows": list_skipped(split.skipped)})
-        terminal.warn(f"{tell_skipped(split.skipped)} {shown(listing)} lists them all.")
+        folders.write_json(listing, {"rows": list_skipped(train.skipped)})
+        terminal.warn(f"{tell_skipped(train.skipped)} {shown(listing)} lists them all.")
+    data = [f"data.{key}={shown(file)}" for key, file in ({"path": config.output} | files).items()]
     terminal.say("\nNext:", style="bold")
-    terminal.say(f"  {shlex.join(_next_command(config))}")
+    terminal.say(f"  python -m project.train {shlex.join([*data, *model_arguments])}")
 
 
-def _search(config: MineConfig, pairs: Sequence[Pair]) -> list[list[Item]]:
+def _groups(pairs: Sequence[Pair], missing: Sequence[str]) -> list[np.ndarray]:
+    """Each set, in the splits that a run will cut. Or training would push away the held-out rows' right answers."""
+    fate = np.zeros(len(pairs), int)
+    with suppress(UserError):  # too few to cut
+        fate = foresee_cut(pairs, missing)
+    if missing and (not fate.any() or np.bincount(fate).min() < _LEAST_APART):
+        fate[:] = 0
+        terminal.warn(
+            "There are too few rows to mine apart those that a run will hold out, so their documents become negatives "
+            "in training, and that run's scores will be off. Give it data.val and data.test."
+        )
+    return [
+        places[fate[places] == mark] for places in places_by_set(pairs).values() for mark in np.unique(fate[places])
+    ]
+
+
+def _search(config: MineConfig, pairs: Sequence[Pair], groups: Sequence[np.ndarray]) -> list[list[Item]]:
     readout = config.choice.manifest.readout
     assert readout
     with config.loaded(pairs, "data.chunk_size") as backbone:
@@ -70,16 +104,5 @@ def _search(config: MineConfig, pairs: Sequence[Pair]) -> list[list[Item]]:
         workers = count_workers(config.data.workers, backbone.device)
         queries, documents = map(check_finite, embed_retrieval(backbone, readout, retrieval, size, workers, "Encoding"))
     with terminal.progress("Searching", None):
-        found = hard_negatives(queries, documents, pairs, retrieval, config.negatives, config.margin)
+        found = hard_negatives(queries, documents, groups, retrieval, config.negatives, config.margin)
     return [[retrieval.documents[place] for place in places] for places in found]
-
-
-def _next_command(config: MineConfig) -> list[str]:
-    """The source's own held-out splits go on serving, where it has them."""
-    choice, data = config.choice, config.data
-    model = f"model={shown(choice.weights)}" if choice.weights else f"model={choice.source.path}"
-    command = ["python", "-m", "project.train", model, f"data.path={shown(config.output)}"]
-    if data.path and data.path.is_absolute() and not (data.columns or data.image_root):
-        source = open_source(data.path, data.subset)
-        command += [f"data.{split}={shown(source.path)}" for split in ("val", "test") if source.find(split)]
-    return command

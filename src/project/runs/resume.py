@@ -11,20 +11,27 @@ from project.tasks.opsd.settings import SELF_TEACHERS
 
 _MAY_CHANGE = {
     *("trainer.devices", "trainer.num_nodes", "trainer.checkpoint_minutes", "data.chunk_size", "data.workers"),
-    *("tracking.uri", "tracking.experiment"),
-    *("model", "backbone.path", "backbone.feature_cache_dir"),
+    *("tracking.uri", "tracking.experiment", "backbone.feature_cache_dir"),
 }
 _DATA_PATH = re.compile(r"data\.(sets\.[^.]+\.)?(path|val|test|image_root)")
 
 
-def check_settings(saved: RunConfig, config: RunConfig, run: Path) -> None:
+def check_settings(saved: RunConfig, config: RunConfig, run: Path, *, is_finished: bool) -> None:
+    """A path may move only if the run goes on to check its content, which a finished one doesn't."""
     before, after = saved.flat(), config.flat()
-    changed = [key for key in before | after if before.get(key) != after.get(key) and key not in _MAY_CHANGE]
-    changed = [key for key in changed if not _DATA_PATH.fullmatch(key)]
-    if "task.teacher" in changed and not {before.get("task.teacher"), after.get("task.teacher")} & {*SELF_TEACHERS}:
-        changed.remove("task.teacher")  # a moved path
-    if changed:
-        raise refusal({key: (before.get(key), after.get(key)) for key in changed}, run)
+
+    def is_checked_later(key: str) -> bool:
+        if key == "task.teacher":
+            return not {before.get(key), after.get(key)} & {*SELF_TEACHERS}
+        return bool(_DATA_PATH.fullmatch(key)) or (key == "backbone.path" and not saved.model)
+
+    changed = {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+    changed = {key: values for key, values in changed.items() if key not in _MAY_CHANGE}
+    if refused := {key: values for key, values in changed.items() if not is_checked_later(key)}:
+        raise refusal(refused, run)
+    if is_finished and changed:
+        key, (was, now) = next(iter(changed.items()))
+        raise UserError(f"The run in {run} has finished, with {key}={was} and not {now}. Use another folder for that.")
 
 
 def refusal(changes: Mapping[str, tuple[object, object]], run: Path) -> UserError:

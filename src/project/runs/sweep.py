@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from project import folders, terminal
 from project.errors import Stopped, UserError
 from project.runs import summary, tracking_uri
+from project.runs.composition import config_dir_flags, unquoted
 from project.runs.config import RunConfig, TrackingSettings
 from project.runs.job import run_job
 from project.runs.launch import placement
@@ -161,7 +162,8 @@ class SweepCallback(Callback):
         varied = [each.key_or_group for each in overrides if each.is_sweep_override()]
         varied += [key.lstrip("+") for key in config.hydra.sweeper.get("params") or {}]
         ours = ("resume=", "hydra.sweep.dir=", "hydra.mode=")
-        arguments = [each for each in (*given["task"], *given["hydra"]) if not each.startswith(ours)]
+        arguments = [unquoted(each) for each in (*given["task"], *given["hydra"]) if not each.startswith(ours)]
+        arguments += config_dir_flags(config.hydra.runtime.config_sources)
         try:
             if config.resume not in (None, "auto"):
                 raise UserError("A sweep is carried on with resume=auto, and hydra.sweep.dir set to its folder.")

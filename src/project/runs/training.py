@@ -11,7 +11,7 @@ from project.data.datamodule import Batches, DataModule
 from project.data.store import digest_of_fields, fingerprint
 from project.errors import UserError, is_out_of_memory
 from project.models import hardware
-from project.runs import cautions, quiet, resume, schedule, summary
+from project.runs import cautions, quiet, resume, schedule, summary, trained_queries
 from project.runs.building import build_tuner, manifest_of
 from project.runs.callbacks import Checkpointing, Curves, MergeAfterFit
 from project.runs.config import PRECISIONS, RunConfig
@@ -91,6 +91,7 @@ def _describe(run: Run) -> None:
     total = sum(weight.numel() for weight in run.tuner.backbone.parameters())
     devices = f"{ranks.count()} × " * (ranks.count() > 1) + run.tuner.backbone.device.type
     summary.fact("device", f"{devices}, {run.manifest.dtype}; {trained:,} of {total:,} weights trained")
+    trained_queries.keep(run.folder, run.splits.train, run.config.model)
     if run.splits.skipped:
         folders.write_json(run.folder / cautions.SKIPPED, {"rows": list_skipped(run.splits.skipped)})
     for caution in cautions.before_training(run.config, run.splits, run.tuner.backbone):
@@ -128,7 +129,8 @@ def _fit(run: Run, device: torch.device, place: Placement) -> Result:
         if not is_out_of_memory(error):
             raise
         raise UserError(
-            f"The {device.type} device ran out of memory at {plan.rows_per_pass} rows a pass. Lower data.chunk_size, "
-            "which keeps the gradient, or set backbone.gradient_checkpointing=true, or lower collator.image_size."
+            f"The {device.type} device ran out of memory at {plan.rows_per_pass} rows a pass. Resume with a lower "
+            "data.chunk_size, which keeps the gradient. Or start a new run with backbone.gradient_checkpointing=true, "
+            "or with a lower collator.image_size."
         ) from error
     return finish.result

@@ -1,5 +1,6 @@
 """What the commands that use a model, without training it, share."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,8 +63,11 @@ def check_output(output: Path, suffix: str, inputs: Iterable[Path | None]) -> No
     read = [path.resolve() for path in inputs if path]
     if output.suffix != suffix or output.is_dir() or output.resolve() in read:
         raise UserError(f"output is {output}. It must be a {suffix} file other than the input.")
-    if output.exists() and any(output.resolve().is_relative_to(folder) for folder in read):
-        raise UserError(f"{output} exists, and lies in a folder that this command reads. Choose another output.")
+    is_data = output.exists() or re.fullmatch(r"(?i)train(ing)?|val.*|dev|test(ing)?|metadata", output.stem)
+    if is_data and any(output.resolve().is_relative_to(folder) for folder in read):
+        raise UserError(
+            f"{output} lies in a folder that this command reads, and may be its data. Choose another output."
+        )
     if folders.is_own_file(output):
         raise UserError(f"{output} belongs to a run or a model. Choose another output.")
     output.parent.mkdir(parents=True, exist_ok=True)

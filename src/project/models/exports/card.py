@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from project.models.choice import Choice
+from project.models.choice import Choice, origin_of, own_manifest
 
 Scores = Mapping[str, Mapping[str, float | None]]
 """By model and metric."""
@@ -16,12 +16,13 @@ Scores = Mapping[str, Mapping[str, float | None]]
 def model_card(choice: Choice, dtype: str, library: str, notes: list[str], scores: Scores) -> str:
     """`library` is the one to load the export with, and `notes` are sentences on how well that works."""
     manifest, sees = choice.manifest, bool(choice.manifest.model_profile.vision_tower)
+    origin = origin_of(choice.source)
     writes = "image-text-to-text" if sees else "text-generation"
     header = {
         "library_name": library,
         "pipeline_tag": "feature-extraction" if manifest.readout else writes,
         "tags": ["vlmtune"],
-        **({"base_model": choice.source.path} if choice.source.revision else {}),
+        **({"base_model": origin} if "/" in origin else {}),
     }
     jinja = Environment(
         loader=FileSystemLoader(Path(__file__).parent), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -29,8 +30,8 @@ def model_card(choice: Choice, dtype: str, library: str, notes: list[str], score
     jinja.filters["code"] = _as_code
     return jinja.get_template("card.md.jinja").render(
         header=yaml.safe_dump(header, sort_keys=False),
-        base=choice.source.path if choice.source.revision else Path(choice.source.path).name,
-        is_tuned=choice.weights is not None,
+        base=origin,
+        is_tuned=bool(choice.weights or own_manifest(choice.source)),
         manifest=manifest,
         sees=sees,
         dtype=dtype,

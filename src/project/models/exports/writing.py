@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from project import folders, terminal
+from project.data.rows import digest_of
 from project.errors import UserError, is_out_of_memory
 from project.models.choice import Choice
 from project.models.exports import parity
@@ -46,7 +47,7 @@ def write_export(choice: Choice, dtype: str, output: Path, scores: Scores) -> Pa
         (draft / "README.md").write_text(card, encoding="utf-8")
         files = sorted([*folders.files_in(draft), folders.EXPORT])
         record = {"dtype": dtype, "library": found.library, "parity": found.cosines, "warnings": found.warnings}
-        folders.write_json(draft / folders.EXPORT, record | {"files": files})
+        folders.write_json(draft / folders.EXPORT, record | {"files": files, "card": digest_of(card)})
     return found
 
 
@@ -62,8 +63,8 @@ def _measure(choice: Choice, dtype: str, folder: Path, probes: parity.Probes, ex
     cosines = parity.least_cosines(expected, vectors)
     listed = ", ".join(f"{cosine:.6f} for {kind}" for kind, cosine in cosines.items())
     account = (
-        f"Loaded by {library} in {dtype}, its {'embeddings' if embeds else 'first logits'} of made-up items have a "
-        f"cosine of at least {listed}, with those of the tuned model in float32."
+        f"Loaded by {library} in {dtype}, it gave {'embeddings' if embeds else 'first logits'} for some made-up items. "
+        f"Their least cosine with the tuned model's, in float32, is {listed}."
     )
     if min(cosines.values()) < _CLOSE:
         cause = f"{library} prepares or runs this model in another way. Use project.load"

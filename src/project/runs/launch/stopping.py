@@ -1,4 +1,4 @@
-"""Being asked to stop: by Ctrl-C, by SIGTERM, or by SLURM's SIGUSR1."""
+"""Being asked to stop: by Ctrl-C, by SIGTERM, by SLURM's SIGUSR1, or by a terminal that closes."""
 
 import signal
 import threading
@@ -8,14 +8,16 @@ from typing import Any
 
 from project.errors import Stopped
 
-SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name))
+SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name))
 
 
 @contextmanager
 def handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Only a process's main thread gets signals, so elsewhere this does nothing."""
     numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handler) for number in numbers}
+    # Under nohup a hang-up is ignored, and must stay so.
+    heeded = (number for number in numbers if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN)
+    before = {number: signal.signal(number, handler) for number in heeded}
     try:
         yield
     finally:

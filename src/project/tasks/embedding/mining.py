@@ -1,27 +1,31 @@
 """Hard negatives: the wrong documents that a model finds closest to each query."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from project.data.loader import chunked
-from project.data.rows import Pair
-from project.data.store import places_by_set
 from project.tasks.embedding.retrieval import Retrieval, as_mask
 from project.tasks.embedding.scoring import SCORES_PER_BLOCK
 
 
 def hard_negatives(
-    queries: Tensor, documents: Tensor, pairs: Sequence[Pair], retrieval: Retrieval, count: int, margin: float | None
+    queries: Tensor,
+    documents: Tensor,
+    groups: Iterable[np.ndarray],
+    retrieval: Retrieval,
+    count: int,
+    margin: float | None,
 ) -> list[list[int]]:
-    """For each row, up to `count` places in `retrieval.documents`, hardest first, from the row's own set.
+    """For each row, up to `count` places in `retrieval.documents`, hardest first, from the rows of its own group.
 
     Never taken are a positive of the same query, the query itself, a negative that the row has already, and a document
     whose cosine is not more than `margin` below the positive's, since that one is likely right too.
     """
-    found: list[list[int]] = [[] for _ in range(len(pairs))]
-    for places in places_by_set(pairs).values():
+    found: list[list[int]] = [[] for _ in retrieval.pairs]
+    for places in groups:
         for row, negatives in _within(places.tolist(), queries, documents, retrieval, count, margin):
             found[row] = negatives
     return found

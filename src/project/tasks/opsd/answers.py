@@ -293,7 +293,7 @@ def _leads_to_answer(before: Words, key: _Key) -> bool:
 
 
 def _leads_by_verb(before: Words, key: _Key) -> bool:
-    """Whether `before` is a subject and the question's own verb, "sales peaked in", or one of place, "it is lying on"."""
+    """Whether `before` is a subject and the question's verb ("sales peaked in") or one of place ("is lying on")."""
     has_preposition = bool(before) and before[-1] in ("in", "on", "at", "by", "to", "from")
     *subject, verb = before[: len(before) - has_preposition] or ("",)
     if not subject or _hedges(before, key) or verb in _FILLER:

@@ -34,8 +34,8 @@ class ChunkSize:
                     raise
                 if self.rows == 1:
                     raise UserError(
-                        "Out of memory with one row a pass. Set backbone.gradient_checkpointing=true, or lower "
-                        "collator.image_size, collator.max_length or task.max_new_tokens."
+                        "Out of memory with one row a pass. Start a new run with backbone.gradient_checkpointing=true, "
+                        "or with a lower collator.image_size, collator.max_length or task.max_new_tokens."
                     ) from error
             gc.collect()  # only now, since the exception held on to the failed pass's tensors
             torch.cuda.empty_cache()

@@ -134,8 +134,8 @@ class OpsdTuner(Tuner):
         warnings = audit.forewarn(base, teacher, self.settings.max_new_tokens)
         if ranks.gather(len(self.teacher.backbone.cut)) != cut:
             warnings += (
-                f"The teacher's turn is cut at {self.teacher.backbone.collator.max_length} tokens in some validation rows, "
-                "and it loses the end of its context. Raise collator.max_length, or shorten the context.",
+                f"The teacher's turn is cut at {self.teacher.backbone.collator.max_length} tokens in some validation "
+                "rows, and loses the end of its context. Raise collator.max_length, or shorten the context.",
             )
         return Scores(metrics | audit.count_sources(self._splits.train), teacher.rows, warnings)
 

@@ -1,0 +1,31 @@
+"""Which queries a run's model was trained on, in 8 bytes each, so that a later score on them can be called out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from project import folders
+from project.data.rows import Row
+from project.data.store import index_of
+
+_FILE = f"scores/trained-queries-{folders.FORMAT}.npy"
+
+
+def keep(run: Path, rows: Sequence[Row], started_from: Path | None) -> None:
+    """With those of the run that trained the model that this one starts from."""
+    if (run / _FILE).exists():
+        return
+    earlier = folders.run_around(started_from) if started_from else None
+    (run / _FILE).parent.mkdir(exist_ok=True)
+    with folders.writing_file(run / _FILE) as draft, draft.open("wb") as file:
+        np.save(file, np.union1d(index_of(rows)["query"], _read(earlier)))
+
+
+def count(run: Path | None, rows: Sequence[Row]) -> int:
+    """How many of the rows have such a query."""
+    return int(np.isin(index_of(rows)["query"], _read(run)).sum())
+
+
+def _read(run: Path | None) -> np.ndarray:
+    return np.load(run / _FILE) if run and (run / _FILE).exists() else np.empty(0, np.uint64)

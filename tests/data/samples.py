@@ -10,7 +10,7 @@ from project.data.images import Picture
 from project.data.pairs import PAIR_FORMATS
 from project.data.rows import Item, Pair
 from project.data.settings import ReadSettings
-from project.data.splits import read_train
+from project.data.splits import read_given
 from tests.helpers import SAMPLES, write_jsonl
 
 CAPTIONS = ["a red circle", "a blue square", "a green triangle", "an orange ring"]
@@ -24,7 +24,7 @@ SAME_PAIRS = ["own", "mmeb_train", "mmeb_hard_neg", "swift_old", "swift_new", "s
 
 
 def read(path, formats=PAIR_FORMATS, image_root=SAMPLES, **settings):
-    return list(read_train(ReadSettings(path=path, image_root=image_root, **settings), formats).rows)
+    return list(read_given(ReadSettings(path=path, image_root=image_root, **settings), formats)["train"].rows)
 
 
 def records(name):

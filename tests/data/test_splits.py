@@ -7,7 +7,7 @@ import pytest
 from project.data.cutting import overlap
 from project.data.pairs import PAIR_FORMATS
 from project.data.settings import DataSettings
-from project.data.splits import EMBEDDED_SETS, read_splits, read_test, read_train
+from project.data.splits import EMBEDDED_SETS, read_given, read_splits, read_test
 from project.data.store import places_by_set
 from project.errors import UserError
 from tests.data.samples import text_rows
@@ -85,7 +85,11 @@ def test_one_split_is_a_file_whole_or_a_folders_test_unless_another_is_named(tmp
     def size(read, path=tmp_path, **settings):
         return len(read(DataSettings(path=path, **settings), PAIR_FORMATS).rows)
 
-    assert (size(read_test), size(read_train), size(read_test, split="original")) == (3, 6, 5)
+    assert (size(read_test), size(lambda *given: read_given(*given)["train"]), size(read_test, split="original")) == (
+        3,
+        6,
+        5,
+    )
     assert size(read_test, tmp_path / "train.jsonl") == 6
     assert splits_of(tmp_path, split="test").cut == ("val", "test")  # what is trained on is not the test too
     with pytest.raises(UserError, match="has no splits"):

@@ -1,5 +1,6 @@
 """peft's `adapter_config.json`: what can be merged, each layer's rank and scale, and the config of a result."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -117,11 +118,17 @@ def merged_config(
 
 def _check_same(configs: Sequence[LoraConfig], key: str) -> None:
     for config in configs[1:]:
-        if config.option(key) != configs[0].option(key):
+        if _meant(config, key) != _meant(configs[0], key):
+            copies = f" If those are copies of one model, write one name in each {ADAPTER_CONFIG}."
             raise UserError(
                 f"{config.folder} has {key}={config.option(key)}, but {configs[0].folder} has "
-                f"{configs[0].option(key)}. Merge only adapters that agree on it."
+                f"{configs[0].option(key)}. Merge only adapters that agree on it." + copies * (key == SHARED[0])
             )
+
+
+def _meant(config: LoraConfig, key: str) -> Any:
+    value = config.option(key)
+    return os.path.realpath(value) if key == SHARED[0] and isinstance(value, str) else value
 
 
 def _first_match(patterns: Mapping[str, Any], name: str, default: Any) -> Any:

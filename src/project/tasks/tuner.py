@@ -206,8 +206,8 @@ class Tuner(LightningModule, ABC):
         if not math.isfinite(loss) or not (math.isfinite(norm) or self.scaler.is_enabled()):
             raise UserError(
                 f"Step {self.step + 1} gave a loss of {loss:g} and a gradient norm of {norm:g}, so the run stopped "
-                f"before changing the weights. {NO_RESUME}, so start a new run, with model=RUN/checkpoints/last to keep "
-                "what it has saved. Lower optimizer.lr, or set trainer.precision=32-true, or check the step's rows:\n  "
+                f"before changing the weights. {NO_RESUME}, so start a new run, with model=RUN/checkpoints/last to "
+                "keep what it has saved. Lower optimizer.lr, or set trainer.precision=32-true, or check the step's rows:\n  "
                 + "\n  ".join(origins)
             )
         lr = self.plan.lr(self.step)

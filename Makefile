@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-gpu lint ui
+.PHONY: setup demo test test-gpu lint ui bench
 
 setup: $(READY)
 
@@ -25,6 +25,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m pip install -c constraints.txt -e '.[bench]'
+	$(BIN)/python benchmarks/run.py --json outputs/bench.json
 
 ui: $(READY)
 	$(BIN)/python -m project.ui

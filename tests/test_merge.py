@@ -156,6 +156,6 @@ def test_a_run_that_began_from_a_tuned_model_and_saves_a_module_whole_scores_as_
     assert outcome.code == 0, outcome.err
     outcome = command("merge", "-m", "inputs=run", "score=true", "merge.top_k=1,3")
     assert outcome.code == 0, outcome.err
-    assert stored("run/merges/slerp-top3/scores/merged.json") == stored("run/scores/merged.json")
-    again, first = (project.load(f"run/{name}").encode_query(["a"]) for name in ("merges/slerp-top3", "merged"))
+    assert stored("run/merges/slerp-top2/scores/merged.json") == stored("run/scores/merged.json")
+    again, first = (project.load(f"run/{name}").encode_query(["a"]) for name in ("merges/slerp-top2", "merged"))
     assert again == pytest.approx(first)

@@ -53,6 +53,7 @@ def test_short_attention_gives_the_outputs_and_gradients_of_torchs_kernel(backbo
     monkeypatch.setattr(attention, "plain_attention", lambda *inputs: calls.append(1) or real(*inputs))
     plain, short = add_lora(backbone_of(family)), add_lora(backbone_of(family))
     attention.use_short_attention(short.model)
+    plain.stop_own_dropout(), short.stop_own_dropout()
     assert_close(outputs_and_gradient(short), outputs_and_gradient(plain))
     assert calls
     alone = [embed(each, prepared(each)[:1], "mean") for each in (short, plain)]  # with no padding, there is no mask

@@ -207,8 +207,8 @@ class Tuner(LightningModule, ABC):
             raise UserError(
                 f"Step {self.step + 1} gave a loss of {loss:g} and a gradient norm of {norm:g}, so the run stopped "
                 f"before changing the weights. {NO_RESUME}, so start a new run, with model=RUN/checkpoints/last to "
-                "keep what it has saved. Lower optimizer.lr, or set trainer.precision=32-true, or check the step's rows:\n  "
-                + "\n  ".join(origins)
+                "keep what it has saved. Lower optimizer.lr, or set trainer.precision=32-true, or check the step's "
+                "rows:\n  " + "\n  ".join(origins)
             )
         lr = self.plan.lr(self.step)
         for group in self.optimizer.param_groups:

@@ -1,0 +1,103 @@
+"""Our side of one benchmark: a run's own reader, loader, LightningModule and Trainer, with no validation or saving."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import works
+from lightning import Callback, Trainer
+
+from project.data.collator_settings import CollatorSettings
+from project.data.datamodule import Batches, DataModule
+from project.data.pairs import PAIR_FORMATS
+from project.data.privileged.context import build_lessons
+from project.data.privileged.settings import PrivilegedProfile
+from project.data.questions import question_formats
+from project.data.settings import ReadSettings
+from project.data.splits import Splits, read_test
+from project.models import registry
+from project.models.backbone import Backbone
+from project.models.settings import LoraSettings
+from project.models.source import find_source
+from project.runs import quiet
+from project.tasks.embedding.module import EmbeddingTuner
+from project.tasks.embedding.settings import EmbeddingSettings
+from project.tasks.opsd.module import OpsdTuner
+from project.tasks.opsd.settings import OpsdSettings
+from project.tasks.settings import OptimizerSettings
+from project.tasks.tuner import Plan, Tuner
+
+
+class Steps(Callback):
+    def __init__(self) -> None:
+        self.curves: list[dict[str, float]] = []
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        self.curves.append(outputs)
+
+
+def load(work: works.Work, dtype: torch.dtype) -> Backbone:
+    profile = registry.lookup(work.backbone)
+    collator = registry.inherited({"family": work.backbone}, registry.files("collator"))
+    size = {"image_size": works.IMAGE_SIZE} if profile.vision_tower else {}
+    backbone = Backbone(find_source(work.model, profile), profile, CollatorSettings(**collator | size), dtype)
+    backbone.tune(LoraSettings(r=works.RANK, alpha=works.ALPHA))
+    works.start_adapter(backbone.model, dropout=not work.is_check)
+    return backbone
+
+
+def build(work: works.Work, backbone: Backbone, file: Path) -> tuple[Tuner, Any]:
+    optimizer = OptimizerSettings(lr=works.RATE, warmup_ratio=0)
+    plan = Plan(work.epochs * work.rows // work.batch, work.batch, work.chunk, optimizer=optimizer)
+    if not work.new_tokens:
+        pairs = read_test(ReadSettings(path=file), PAIR_FORMATS).rows
+        settings = EmbeddingSettings(temperature=works.TEMPERATURE, **backbone.profile.readout.model_dump())
+        return EmbeddingTuner(backbone, plan, settings, pairs), pairs
+    backbone.collator.tokenizer.eos_token, backbone.model.generation_config.eos_token_id = works.NEVER_SAID, None
+    providers = {"hint": {"kind": "columns", "labels": {"hint": "Hint"}}}
+    profile = PrivilegedProfile.parse({"providers": providers, "repeat_question": False})
+    lessons = build_lessons(read_test(ReadSettings(path=file), question_formats()).rows, profile, 0)
+    sampling = {"max_new_tokens": work.new_tokens, "sampling_temperature": 0 if work.is_check else 1}
+    return OpsdTuner(backbone, plan, OpsdSettings(beta=works.BETA, **sampling), Splits(lessons, [], [])), lessons
+
+
+def operations(work: works.Work, backbone: Backbone, rows: Any) -> float:
+    """Of the frozen matrices' products with real tokens: no padding, attention or adapter is counted."""
+
+    def size(path: str | None) -> int:
+        layers = backbone.model.get_submodule(path).named_parameters() if path else ()
+        return sum(weight.numel() for name, weight in layers if weight.ndim == 2 and "lora_" not in name)
+
+    told = "" if work.new_tokens else backbone.profile.readout.query_instruction
+    first, second = (sum(len(backbone.collator.prepare(row.items[side], told).ids) for row in rows) for side in (0, 1))
+    language, patches = size(backbone.profile.language_layers), (works.IMAGE_SIZE // 16) ** 2
+    seeing = size(backbone.profile.vision_layers) * patches * len(rows)
+    if not work.new_tokens:  # forward and backward, and forward again for GradCache
+        return 2 * (seeing + work.epochs * language * (first + second) * (3 if work.chunk else 2))
+    new, head = work.new_tokens * len(rows), backbone.model.get_output_embeddings().weight.numel()
+    return 2 * (seeing + language * (3 * (first + new) + second + new) + 4 * head * new)
+
+
+if __name__ == "__main__":
+    work, file, dtype, scratch = works.Work(**json.loads(sys.argv[1])), Path(sys.argv[2]), sys.argv[3], sys.argv[4]
+    quiet.silence_libraries()
+    backbone, steps = load(work, getattr(torch, dtype)), Steps()
+    silent = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=[steps], **silent)
+    began = time.perf_counter()
+    tuner, rows = build(work, backbone, file)
+    backbone.reuse_features(Path(scratch), 2**34)
+    batches = Batches(rows, work.batch, 0, tuner.preparer())
+    trainer.fit(tuner, datamodule=DataModule(batches, range(tuner.plan.steps), 0))
+    seconds, start = time.perf_counter() - began, steps.curves[0]
+    lengths = [each["audit/completion_tokens"] for each in steps.curves if work.new_tokens]
+    works.report(
+        seconds=seconds,
+        loss=start["train/loss"],
+        grad_norm=start["train/grad_norm"],
+        rollout_tokens=sum(lengths) / len(steps.curves),
+        operations=operations(work, backbone, rows),
+    )

@@ -1,0 +1,112 @@
+"""The other side of one benchmark: sentence-transformers' or trl's own trainer, on the fastest settings that we found."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import works
+from datasets import Dataset, Image
+from peft import LoraConfig, get_peft_model
+
+
+class Clock(transformers.TrainerCallback):
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.began = time.perf_counter()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.seconds = time.perf_counter() - self.began
+
+
+def shared(work: works.Work, dtype: str, scratch: str) -> dict[str, Any]:
+    return {
+        "output_dir": scratch,
+        "per_device_train_batch_size": work.batch,
+        "num_train_epochs": work.epochs,
+        "learning_rate": works.RATE,
+        "optim": "adamw_torch_fused",
+        "bf16": dtype == "bfloat16",
+        "use_cpu": True,
+        "activation_checkpointing": False,
+        "dataloader_pin_memory": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def with_lora(model: Any, work: works.Work) -> Any:
+    config = LoraConfig(r=works.RANK, lora_alpha=works.ALPHA, target_modules=works.TARGETS[work.model])
+    model = get_peft_model(model, config)
+    works.start_adapter(model, dropout=not work.is_check)
+    return model
+
+
+def embedding(work: works.Work, rows: list[Any], loading: dict[str, Any], arguments: dict[str, Any], tuned: Any) -> Any:
+    from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer
+    from sentence_transformers import SentenceTransformerTrainingArguments as Arguments
+    from sentence_transformers.sentence_transformer import losses
+
+    model = SentenceTransformer(tuned["folder"] or work.model, device="cpu", model_kwargs=loading)
+    with_lora(model[0].model, work)
+    query = "query_image" if work.data == "emoji" else "query_text"
+    data = Dataset.from_dict({"anchor": [r[query] for r in rows], "positive": [r["positive_text"] for r in rows]})
+    data = data.cast_column("anchor", Image()) if work.data == "emoji" else data
+    cached = {"mini_batch_size": work.chunk} if work.chunk else tuned.get("cached")
+    kind = losses.CachedMultipleNegativesRankingLoss if cached else losses.MultipleNegativesRankingLoss
+    loss = kind(model, scale=1 / works.TEMPERATURE, **cached or {})
+    prompts = {"anchor": model.prompts["query"], "positive": model.prompts["document"]}
+    return SentenceTransformerTrainer(model, Arguments(**arguments, prompts=prompts), data, loss=loss)
+
+
+def distillation(
+    work: works.Work, rows: list[Any], loading: dict[str, Any], arguments: dict[str, Any], tuned: Any
+) -> Any:
+    from trl import DistillationConfig, DistillationTrainer
+    from trl.experimental.sdft import SDFTConfig, SDFTTrainer
+
+    path, sees = tuned["folder"] or work.model, work.data == "charts"
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model, processor = auto.from_pretrained(path, **loading), transformers.AutoProcessor.from_pretrained(path)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer.eos_token, tokenizer.padding_side = works.NEVER_SAID, "left"
+    model.generation_config.eos_token_id = model.config.eos_token_id = tokenizer.eos_token_id
+    arguments |= {"max_completion_length": work.new_tokens, "top_k": 1 if work.is_check else 0}
+    prompts = [[{"role": "user", "content": row["prompt"]}] for row in rows]
+    if sees:
+        data = Dataset.from_dict({"prompt": prompts, "image": [row["image"] for row in rows]}).cast_column(
+            "image", Image()
+        )
+        banned = {"suppress_tokens": [model.config.image_token_id]}
+        config = DistillationConfig(**arguments, beta=works.BETA, generation_kwargs=banned)
+        teacher = auto.from_pretrained(path, **loading)
+        return DistillationTrainer(with_lora(model, work), teacher, config, data, processing_class=processor)
+    data = Dataset.from_dict({"prompt": prompts, "privileged_context": [f"Hint: {row['hint']}" for row in rows]})
+    same_work = {"teacher_model_kind": "base", "num_generations": 1, "max_prompt_length": None}
+    config = SDFTConfig(
+        **arguments, **same_work, distillation_mode="full_logits", distillation_topk=None, distillation_alpha=works.BETA
+    )
+    return SDFTTrainer(with_lora(model, work), config, data, processing_class=processor)
+
+
+if __name__ == "__main__":
+    work, file, dtype, scratch = works.Work(**json.loads(sys.argv[1])), Path(sys.argv[2]), sys.argv[3], sys.argv[4]
+    tuned = json.loads(sys.argv[5])
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    loading = {"dtype": getattr(torch, dtype), "attn_implementation": tuned["attention"]}
+    trainer = (distillation if work.new_tokens else embedding)(work, rows, loading, shared(work, dtype, scratch), tuned)
+    trainer.add_callback(clock := Clock())
+    trainer.train()
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    assert len(steps) == work.epochs * work.rows // work.batch
+    lengths = [entry["completions/mean_length"] for entry in steps if work.new_tokens]
+    works.report(
+        seconds=clock.seconds,
+        loss=steps[0]["loss"],
+        grad_norm=steps[0]["grad_norm"],
+        rollout_tokens=sum(lengths) / len(steps),
+    )

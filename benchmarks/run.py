@@ -1,0 +1,124 @@
+"""Training speed and memory against sentence-transformers and trl, on the CPU. It needs Linux and the `bench` extra.
+
+    python benchmarks/run.py --json FILE [--only NAME]
+    python benchmarks/run.py --growth
+
+Each pair first takes one step in float32, and must agree on its loss and gradient norm. Then the two sides run in turn,
+in fresh processes. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+import time
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import works
+from works import WORKS, Work
+
+from project.models import hardware
+from project.runs import quiet
+
+DTYPE = hardware.dtype_name(hardware.fastest_dtype(torch.device("cpu")))
+SCRATCH = TemporaryDirectory(prefix="vlmtune-bench-")
+PEER_SETTINGS: dict[str, dict[str, Any]] = {
+    "emoji": {"attention": {"text_config": "eager", "vision_config": "sdpa"}},
+    "texts": {"attention": "sdpa"},
+    "sums": {"attention": "eager"},
+    "charts": {"attention": {"text_config": "eager", "vision_config": "sdpa"}},
+}
+GROWTH = {
+    "rows": (replace(WORKS["embedding_text"], rows=320), {"rows": 3200}),
+    "batch, in chunks of 16": (replace(WORKS["embedding_text"], chunk=16), {"batch": 320}),
+    "completion length": (replace(WORKS["opsd_text"], rows=8, batch=8), {"new_tokens": 320}),
+}
+
+
+def python(*arguments: object) -> str:
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=SCRATCH.name)
+    if done.returncode:
+        raise SystemExit(done.stdout[-2000:] + done.stderr[-4000:])
+    return done.stdout
+
+
+@cache
+def sized_smolvlm() -> str:
+    """The untuned model with our image size and template, as stock libraries load it."""
+    python("-m", "project.export", f"collator.image_size={works.IMAGE_SIZE}", "dtype=bfloat16", "output=smolvlm")
+    return f"{SCRATCH.name}/smolvlm"
+
+
+def run(side: str, work: Work) -> dict[str, Any]:
+    file, dtype = works.write_rows(work, Path(SCRATCH.name)), "float32" if work.is_check else DTYPE
+    folder = sized_smolvlm() if side == "peers" and work.model == works.SMOLVLM else None
+    settings = json.dumps(PEER_SETTINGS[work.data] | {"folder": folder})
+    with TemporaryDirectory(dir=SCRATCH.name) as scratch:  # so that the feature cache starts cold
+        out = python(
+            Path(__file__).absolute().with_name(f"{side}.py"), json.dumps(asdict(work)), file, dtype, scratch, settings
+        )
+    return json.loads(out.splitlines()[-1])
+
+
+@cache
+def check(work: Work) -> dict[str, list[float]]:
+    sides = [run(side, work) for side in ("ours", "peers")]
+    found = {name: [side[name] for side in sides] for name in ("loss", "grad_norm")}
+    if not all(math.isclose(*pair, rel_tol=2e-3) for pair in found.values()):
+        raise SystemExit(f"The two sides don't do the same work: ours and the peer's are {found}.")
+    return found
+
+
+def matrix_rate() -> float:
+    """Operations a second, at the best of several large products."""
+    matrix, times = torch.randn(2048, 2048).to(getattr(torch, DTYPE)), []
+    for _ in range(20):
+        began = time.perf_counter()
+        matrix @ matrix.T
+        times.append(time.perf_counter() - began)
+    return 2 * 2048**3 / min(times)
+
+
+def compare(work: Work, repeats: int) -> dict[str, Any]:
+    agreed, rate = check(work.as_check()), matrix_rate()
+    pairs = [(run("ours", work), run("peers", work)) for _ in range(repeats)]
+    if any(side["rollout_tokens"] != work.new_tokens for pair in pairs for side in pair):
+        raise SystemExit(f"A rollout stopped early, so the sides made different numbers of tokens: {pairs}")
+    ratios = [peer["seconds"] / ours["seconds"] for ours, peer in pairs]
+    result = {"ratio": median(ratios), "ratios": ratios, "check": agreed, "dtype": DTYPE, "matrix_gflops": rate / 1e9}
+    for name, runs in zip(("ours", "peer"), zip(*pairs, strict=True), strict=True):
+        seconds, peak = (median(each[key] for each in runs) for key in ("seconds", "peak_gib"))
+        result[name] = {"rows_per_second": work.rows * work.epochs / seconds, "peak_gib": peak}
+    return result | {"share_of_matrix_rate": median(ours["operations"] / ours["seconds"] for ours, _ in pairs) / rate}
+
+
+def grow(small: Work, changes: dict[str, int]) -> dict[str, list[float]]:
+    sides = run("ours", small), run("ours", replace(small, **changes))
+    return {key: [side[key] for side in sides] for key in ("seconds", "peak_gib")}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--only", choices=WORKS, action="append")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--growth", action="store_true", help="instead, our time and memory at ten times each size")
+    quiet.configure_environment()
+    options, results = parser.parse_args(), {}
+    for name in GROWTH if options.growth else options.only or WORKS:
+        results[name] = grow(*GROWTH[name]) if options.growth else compare(WORKS[name], options.repeats)
+        print(
+            name,
+            json.dumps(json.loads(json.dumps(results[name]), parse_float=lambda x: float(f"{float(x):.4g}"))),
+            flush=True,
+        )
+        if options.json:
+            options.json.parent.mkdir(parents=True, exist_ok=True)
+            options.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -1,0 +1,99 @@
+"""The work that both sides of each benchmark do: the model, the rows, the batch and the adapter."""
+
+import json
+import random
+import re
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+SMOLVLM, SMOLLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+IMAGE_SIZE, RANK, ALPHA, RATE, TEMPERATURE, BETA = 256, 8, 16, 3e-4, 0.02, 0.5
+NEVER_SAID = "<empty_output>"
+"""A token of both chat models that stands in as the stop token, so that every rollout has its full length."""
+TARGETS = {
+    SMOLVLM: r".*text_model\.layers\.\d+\.\w+\.\w+_proj",
+    SMOLLM2: r".*layers\.\d+\.\w+\.\w+_proj",
+    MINILM: r".*encoder\.layer\.\d+\..*\.(query|key|value|dense)",
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    backbone: str
+    data: str
+    rows: int
+    batch: int
+    epochs: int = 1
+    chunk: int | None = None
+    new_tokens: int = 0
+    """Of each rollout. An embedder has none."""
+    is_check: bool = False
+    """One small batch in float32, with greedy rollouts and no dropout."""
+
+    def as_check(self) -> "Work":
+        chunk, tokens = self.chunk and 2, min(self.new_tokens, 8)
+        return replace(self, rows=4, batch=4, epochs=1, chunk=chunk, new_tokens=tokens, is_check=True)
+
+
+_EMOJI = Work(SMOLVLM, "smolvlm", "emoji", rows=96, batch=32, epochs=3)
+WORKS = {
+    "embedding": _EMOJI,
+    "embedding_gradcache": replace(_EMOJI, chunk=16),
+    "embedding_first_epoch": replace(_EMOJI, epochs=1),
+    "embedding_text": Work(MINILM, "minilm", "texts", rows=640, batch=32),
+    "opsd_text": Work(SMOLLM2, "smollm2", "sums", rows=32, batch=16, new_tokens=32),
+    "distillation_image": Work(SMOLVLM, "smolvlm", "charts", rows=32, batch=16, new_tokens=32),
+}
+
+
+def write_rows(work: Work, folder: Path) -> Path:
+    """A JSONL file in our own format, with images as files."""
+    import pyarrow.parquet as pq
+
+    from project.data.splits import EMBEDDED_SETS
+
+    emoji, chance = pq.read_table(EMBEDDED_SETS / "emoji/train.parquet").to_pylist(), random.Random(0)
+    words = [word for row in emoji for word in row["positive_text"].split()]
+    charts = [json.loads(line) for line in (EMBEDDED_SETS / "charts/train.jsonl").read_text().splitlines()]
+
+    def text(median: int) -> str:
+        return " ".join(chance.choices(words, k=max(2, min(150, round(median * chance.lognormvariate(0, 0.6))))))
+
+    def row(index: int) -> dict[str, str]:
+        if work.data == "emoji":
+            (image := folder / f"{index}.png").write_bytes(emoji[index]["query_image"]["bytes"])
+            return {"query_image": str(image), "positive_text": emoji[index]["positive_text"]}
+        if work.data == "texts":
+            return {"query_text": f"{index} {text(8)}", "positive_text": text(50)}
+        if work.data == "charts":
+            return {"prompt": charts[index]["prompt"], "image": str(EMBEDDED_SETS / "charts" / charts[index]["image"])}
+        a, b, thing = chance.randint(2, 999), chance.randint(2, 99), chance.choice(words)
+        question = f"A shop has {a} boxes of {thing}, and gets {b} more. How many does it have? Explain."
+        return {"prompt": question, "hint": f"It has {a} + {b} = {a + b} boxes."}
+
+    file = folder / f"{work.data}-{work.rows}.jsonl"
+    file.write_text("".join(json.dumps(row(index)) + "\n" for index in range(work.rows)))
+    return file
+
+
+def start_adapter(model: Any, *, dropout: bool) -> None:
+    """The same values on both sides, with B not zero, so that the student differs from the teacher."""
+    import torch
+
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            generator = torch.Generator().manual_seed(zlib.crc32(re.split(r"layers?\.", name)[1].encode()))
+            weight.data = torch.randn(weight.shape, generator=generator) * (0.03 if "lora_A" in name else 0.003)
+    for module in () if dropout else model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0
+
+
+def report(**figures: Any) -> None:
+    """The last line of a side's output. The peak is that of the whole process, from its start."""
+    peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    print(json.dumps({**figures, "peak_gib": int(peak[1]) / 2**20 if peak else None}))

@@ -1,4 +1,4 @@
-"""The other side of one benchmark: sentence-transformers' or trl's own trainer, on the fastest settings that we found."""
+"""The other side of one benchmark: the trainer of sentence-transformers or trl, on the fastest settings we found."""
 
 import json
 import sys
@@ -72,9 +72,7 @@ def distillation(
     path, sees = tuned["folder"] or work.model, work.data == "charts"
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     model, processor = auto.from_pretrained(path, **loading), transformers.AutoProcessor.from_pretrained(path)
-    tokenizer = getattr(processor, "tokenizer", processor)
-    tokenizer.eos_token, tokenizer.padding_side = works.NEVER_SAID, "left"
-    model.generation_config.eos_token_id = model.config.eos_token_id = tokenizer.eos_token_id
+    getattr(processor, "tokenizer", processor).padding_side = "left"
     arguments |= {"max_completion_length": work.new_tokens, "top_k": 1 if work.is_check else 0}
     prompts = [[{"role": "user", "content": row["prompt"]}] for row in rows]
     if sees:
@@ -99,6 +97,10 @@ if __name__ == "__main__":
     rows = [json.loads(line) for line in file.read_text().splitlines()]
     loading = {"dtype": getattr(torch, dtype), "attn_implementation": tuned["attention"]}
     trainer = (distillation if work.new_tokens else embedding)(work, rows, loading, shared(work, dtype, scratch), tuned)
+    if work.new_tokens:
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        stops = trainer.eos_token_ids = [tokenizer.convert_tokens_to_ids(works.NEVER_SAID)]
+        trainer.generation_config.eos_token_id = trainer.generation_kwargs["eos_token_id"] = stops
     trainer.add_callback(clock := Clock())
     trainer.train()
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import io
 import os
 import re
 import sys
@@ -23,6 +24,8 @@ from project.settings import CONF
 
 def run_command(main: Callable[[DictConfig], Any], config_name: str) -> None:
     quiet.configure_environment()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # in an ASCII locale, printing a name must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     composition.register_resolvers()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # errors then reach us, instead of Hydra's own report
     try:

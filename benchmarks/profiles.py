@@ -23,7 +23,8 @@ if __name__ == "__main__":
     runs = {RunConfig.read(run).choices["privileged_profile"]: run for run in found}
     tuned = {name: answers(run, Result.read(run).chosen) for name, run in runs.items()}
     print(
-        "| Profile | Teacher, validation | Student, test | Gain over untuned | `hybrid` less this |\n|---|---|---|---|---|"
+        "| Profile | Teacher, validation | Student, test | Gain over untuned | `hybrid` less this |\n"
+        "|---|---|---|---|---|"
     )
     for name, run in runs.items():
         result, lead = Result.read(run), "" if name == "hybrid" else gap(tuned["hybrid"], tuned[name])

@@ -39,7 +39,7 @@ class Work:
         return replace(self, rows=4, batch=4, epochs=1, chunk=chunk, new_tokens=tokens, is_check=True)
 
 
-_EMOJI = Work(SMOLVLM, "smolvlm", "emoji", rows=96, batch=32, epochs=3)
+_EMOJI = Work(SMOLVLM, "smolvlm", "emoji", rows=64, batch=32, epochs=3)
 WORKS = {
     "embedding": _EMOJI,
     "embedding_gradcache": replace(_EMOJI, chunk=16),

@@ -21,7 +21,6 @@ MERGES = {
     "slerp, `space=factors`": ("slerp-top3-factors", ["merge.space=factors"]),
     "slerp, greedy": ("slerp-top3-greedy", ["merge.greedy=true"]),
 }
-RESAMPLES = 10_000
 # One process scores all of a run's merges, and so loads its model once.
 MERGE_ALL = """
 import json, sys
@@ -41,19 +40,22 @@ def run_seed(folder: Path, seed: int, arguments: list[str]) -> dict[str, Path]:
     files = {"base": "base", "last": "last", "best": "best", "slerp": "merged"}
     scores = {name: run / f"scores/{stem}.json" for name, stem in files.items()}
     scores |= {name: run / f"merges/{stem}/scores/merged.json" for name, (stem, _) in MERGES.items()}
-    if not (run / "report.html").exists():
-        subprocess.run([sys.executable, "-m", "project.train", *arguments, *fixed], check=True)
+    subprocess.run([sys.executable, "-m", "project.train", *arguments, *fixed], check=True)
     if due := [[f"inputs={run}", "score=true", *of] for name, (_, of) in MERGES.items() if not scores[name].exists()]:
         subprocess.run([sys.executable, "-c", MERGE_ALL, json.dumps(due)], check=True)
     return scores
 
 
 def interval(gaps: np.ndarray) -> tuple[float, float]:
-    """95%, for paired differences (seeds, queries). Seeds and queries are both drawn again, since both are samples."""
-    chance = np.random.default_rng(0)
-    seeds, queries = (chance.multinomial(size, [1 / size] * size, RESAMPLES) / size for size in gaps.shape)
-    low, high = np.quantile(((seeds @ gaps) * queries).sum(1), [0.025, 0.975])
-    return low, high
+    """95%, for paired differences (seeds, queries). Both are samples, so their variances add up.
+
+    It is a t interval with Satterthwaite's degrees of freedom, since a bootstrap over five seeds would be too narrow.
+    """
+    variances, counts = np.array([stats.sem(gaps.mean(1)), stats.sem(gaps.mean(0))]) ** 2, np.array(gaps.shape)
+    if not variances.any():
+        return gaps.mean(), gaps.mean()
+    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
+    return stats.t.interval(0.95, freedom, gaps.mean(), variances.sum() ** 0.5)
 
 
 def table(runs: list[dict[str, Path]], metric: str) -> str:

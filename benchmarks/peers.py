@@ -11,6 +11,7 @@ import transformers
 import works
 from datasets import Dataset, Image
 from peft import LoraConfig, get_peft_model
+from peft.helpers import disable_input_dtype_casting
 
 
 class Clock(transformers.TrainerCallback):
@@ -102,7 +103,10 @@ if __name__ == "__main__":
         stops = trainer.eos_token_ids = [tokenizer.convert_tokens_to_ids(works.NEVER_SAID)]
         trainer.generation_config.eos_token_id = trainer.generation_kwargs["eos_token_id"] = stops
     trainer.add_callback(clock := Clock())
-    trainer.train()
+    if work.new_tokens and dtype == "bfloat16":  # trl generates outside autocast, where the adapter runs in float32
+        trainer.model.generate = torch.autocast("cpu", torch.bfloat16)(trainer.model.generate)
+    with disable_input_dtype_casting(trainer.model):  # autocast would only undo peft's cast to float32
+        trainer.train()
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     assert len(steps) == work.epochs * work.rows // work.batch
     lengths = [entry["completions/mean_length"] for entry in steps if work.new_tokens]

@@ -10,6 +10,7 @@ in fresh processes. Run nothing else meanwhile.
 import argparse
 import json
 import math
+import os
 import subprocess
 import sys
 import time
@@ -35,6 +36,7 @@ PEER_SETTINGS: dict[str, dict[str, Any]] = {
     "sums": {"attention": "eager"},
     "charts": {"attention": {"text_config": "eager", "vision_config": "sdpa"}},
 }
+TARGETS = dict(zip(WORKS, (2.5, 2.5, 1.2, 1.2, 1.5, 2), strict=True))
 GROWTH = {
     "rows": (replace(WORKS["embedding_text"], rows=320), {"rows": 3200}),
     "batch, in chunks of 16": (replace(WORKS["embedding_text"], chunk=16), {"batch": 320}),
@@ -88,11 +90,22 @@ def matrix_rate() -> float:
 
 def compare(work: Work, repeats: int) -> dict[str, Any]:
     agreed, rate = check(work.as_check()), matrix_rate()
-    pairs = [(run("ours", work), run("peers", work)) for _ in range(repeats)]
+    pairs = []
+    for turn in range(repeats):
+        sides = {side: run(side, work) for side in ("ours", "peers")[:: (-1) ** turn]}
+        pairs.append((sides["ours"], sides["peers"]))
+        print(f"  ours {sides['ours']['seconds']:.1f} s, the peer {sides['peers']['seconds']:.1f} s", flush=True)
     if any(side["rollout_tokens"] != work.new_tokens for pair in pairs for side in pair):
         raise SystemExit(f"A rollout stopped early, so the sides made different numbers of tokens: {pairs}")
     ratios = [peer["seconds"] / ours["seconds"] for ours, peer in pairs]
-    result = {"ratio": median(ratios), "ratios": ratios, "check": agreed, "dtype": DTYPE, "matrix_gflops": rate / 1e9}
+    result = {
+        "ratio": median(ratios),
+        "ratios": ratios,
+        "check": agreed,
+        "work": asdict(work),
+        "dtype": DTYPE,
+        "matrix_gflops": rate / 1e9,
+    }
     for name, runs in zip(("ours", "peer"), zip(*pairs, strict=True), strict=True):
         seconds, peak = (median(each[key] for each in runs) for key in ("seconds", "peak_gib"))
         result[name] = {"rows_per_second": work.rows * work.epochs / seconds, "peak_gib": peak}
@@ -104,21 +117,32 @@ def grow(small: Work, changes: dict[str, int]) -> dict[str, list[float]]:
     return {key: [side[key] for side in sides] for key in ("seconds", "peak_gib")}
 
 
+def describe(result: dict[str, Any], target: float) -> str:
+    ours, peer = result["ours"], result["peer"]
+    return (
+        f"  {result['ratio']:.2f}× (the target is {target}×): {ours['rows_per_second']:.2f} against "
+        f"{peer['rows_per_second']:.2f} rows a second, in {ours['peak_gib']:.1f} against {peer['peak_gib']:.1f} GiB, at "
+        f"{result['share_of_matrix_rate']:.0%} of {result['matrix_gflops']:.0f} GFLOP/s"
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--json", type=Path, help="also write the figures here")
-    parser.add_argument("--only", choices=WORKS, action="append")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--growth", action="store_true", help="instead, our time and memory at ten times each size")
+    parser.add_argument("--json", type=Path, help="write the figures here, beside those of other rows that it has")
+    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 10), metavar="N")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--only", choices=WORKS, action="append")
+    which.add_argument(
+        "--growth", action="store_true", help="instead, our time and memory at ten times each size, once"
+    )
+    options = parser.parse_args()
+    results = json.loads(options.json.read_text() or "{}") if options.json and options.json.exists() else {}
     quiet.configure_environment()
-    options, results = parser.parse_args(), {}
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"  # as the peers have it
     for name in GROWTH if options.growth else options.only or WORKS:
+        print(name, flush=True)
         results[name] = grow(*GROWTH[name]) if options.growth else compare(WORKS[name], options.repeats)
-        print(
-            name,
-            json.dumps(json.loads(json.dumps(results[name]), parse_float=lambda x: float(f"{float(x):.4g}"))),
-            flush=True,
-        )
+        print(f"  {results[name]}" if options.growth else describe(results[name], TARGETS[name]), flush=True)
         if options.json:
             options.json.parent.mkdir(parents=True, exist_ok=True)
             options.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -124,3 +124,18 @@ def test_logits_made_apart_from_the_model_are_its_own_or_it_is_refused(tmp_path,
     backbone.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits * 2)
     with pytest.raises(UserError, match="does more to its logits"):
         check_head(backbone)
+
+
+def test_a_sliding_window_and_longrope_give_rollouts_that_the_scoring_pass_agrees_with(tmp_path):
+    factors = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    limits = {"sliding_window": 5, "original_max_position_embeddings": 40, "max_position_embeddings": 160}
+    for part in tiny.chat_model(tf.Phi3ForCausalLM, rope_parameters=factors, **limits):
+        part.save_pretrained(tmp_path)
+    plain, short = load_backbone("smollm2", tmp_path), load_backbone("smollm2", tmp_path)
+    attention.use_short_attention(short.model)
+    short.leave_room(12)
+    prompts = prepared(short)
+    completions = complete(short, prompts, 12)
+    logits = head_of(plain, 10**6)(predicting_states(plain, prompts, completions))
+    assert logits.argmax(1).tolist() == [token for each in completions for token in each.ids]
+    assert short.collator.max_length == 28 and prompts[-1].was_cut

@@ -31,6 +31,14 @@ _SAMPLE = 4096
 CPU = torch.device("cpu")
 
 
+def _positions(model: Any) -> int | None:
+    """Past its first length, LongRoPE turns every position another way, so one long row would change its whole pass."""
+    text = model.config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    first = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    return first or getattr(text, "max_position_embeddings", None)
+
+
 class Backbone(nn.Module):
     """`dtype` is that of the frozen weights and of the arithmetic; trained weights are always float32.
 
@@ -66,7 +74,7 @@ class Backbone(nn.Module):
         if device.type == "cpu" and self.dtype == torch.bfloat16:
             attention.use_short_attention(model)
         processor = pretrained.load_processor(self.source, self.profile, settings, model.config)
-        limits = [getattr(model.config.get_text_config(), "max_position_embeddings", None), settings.max_length]
+        limits = [_positions(model), settings.max_length]
         if not self.profile.generates:  # some encoders have positions that they keep for themselves
             limits.append(getattr(processor, "tokenizer", processor).model_max_length)
         return model, self._collator(processor, settings.model_copy(update={"max_length": min(filter(None, limits))}))
@@ -183,7 +191,7 @@ class Backbone(nn.Module):
 
     def leave_room(self, new_tokens: int) -> None:
         """Lowers the longest prompt, if need be, so that an answer still has positions."""
-        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        positions = _positions(self.model) or math.inf
         if new_tokens >= positions:
             raise UserError(
                 f"max_new_tokens is {new_tokens}, and the model has {positions} positions in all. Lower it."

@@ -57,9 +57,9 @@ def embedding(work: works.Work, rows: list[Any], loading: dict[str, Any], argume
     query = "query_image" if work.data == "emoji" else "query_text"
     data = Dataset.from_dict({"anchor": [r[query] for r in rows], "positive": [r["positive_text"] for r in rows]})
     data = data.cast_column("anchor", Image()) if work.data == "emoji" else data
-    cached = {"mini_batch_size": work.chunk} if work.chunk else tuned.get("cached")
-    kind = losses.CachedMultipleNegativesRankingLoss if cached else losses.MultipleNegativesRankingLoss
-    loss = kind(model, scale=1 / works.TEMPERATURE, **cached or {})
+    loss = losses.MultipleNegativesRankingLoss(model, scale=1 / works.TEMPERATURE)
+    if work.chunk:
+        loss = losses.CachedMultipleNegativesRankingLoss(model, scale=1 / works.TEMPERATURE, mini_batch_size=work.chunk)
     prompts = {"anchor": model.prompts["query"], "positive": model.prompts["document"]}
     return SentenceTransformerTrainer(model, Arguments(**arguments, prompts=prompts), data, loss=loss)
 

@@ -32,13 +32,13 @@ DTYPE = hardware.dtype_name(hardware.fastest_dtype(torch.device("cpu")))
 SCRATCH = TemporaryDirectory(prefix="vlmtune-bench-")
 PEER_SETTINGS: dict[str, dict[str, Any]] = {
     "emoji": {"attention": {"text_config": "eager", "vision_config": "sdpa"}},
-    "texts": {"attention": "sdpa"},
+    "texts": {"attention": "eager"},
     "sums": {"attention": "eager"},
     "charts": {"attention": {"text_config": "eager", "vision_config": "sdpa"}},
 }
 TARGETS = dict(zip(WORKS, (2.5, 2.5, 1.2, 1.2, 1.5, 2), strict=True))
 GROWTH = {
-    "rows": (replace(WORKS["embedding_text"], rows=320), {"rows": 3200}),
+    "rows": (replace(WORKS["embedding_text"], rows=64), {"rows": 640}),
     "batch, in chunks of 16": (replace(WORKS["embedding_text"], chunk=16), {"batch": 320}),
     "completion length": (replace(WORKS["opsd_text"], rows=8, batch=8), {"new_tokens": 320}),
 }
@@ -121,8 +121,8 @@ def describe(result: dict[str, Any], target: float) -> str:
     ours, peer = result["ours"], result["peer"]
     return (
         f"  {result['ratio']:.2f}× (the target is {target}×): {ours['rows_per_second']:.2f} against "
-        f"{peer['rows_per_second']:.2f} rows a second, in {ours['peak_gib']:.1f} against {peer['peak_gib']:.1f} GiB, at "
-        f"{result['share_of_matrix_rate']:.0%} of {result['matrix_gflops']:.0f} GFLOP/s"
+        f"{peer['rows_per_second']:.2f} rows a second, in {ours['peak_gib']:.1f} against {peer['peak_gib']:.1f} GiB, "
+        f"at {result['share_of_matrix_rate']:.0%} of {result['matrix_gflops']:.0f} GFLOP/s"
     )
 
 

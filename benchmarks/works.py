@@ -44,7 +44,7 @@ WORKS = {
     "embedding": _EMOJI,
     "embedding_gradcache": replace(_EMOJI, chunk=16),
     "embedding_first_epoch": replace(_EMOJI, epochs=1),
-    "embedding_text": Work(MINILM, "minilm", "texts", rows=640, batch=32),
+    "embedding_text": Work(MINILM, "minilm", "texts", rows=320, batch=32),
     "opsd_text": Work(SMOLLM2, "smollm2", "sums", rows=32, batch=16, new_tokens=32),
     "distillation_image": Work(SMOLVLM, "smolvlm", "charts", rows=32, batch=16, new_tokens=32),
 }

@@ -3,11 +3,12 @@
 from omegaconf import DictConfig
 
 from project.cli.command import run_command
-from project.runs.dispatch import dispatch
 
 
 def main(composed: DictConfig) -> float:
     """Returns the chosen model's validation score, for Hydra's sweepers to optimise."""
+    from project.runs.dispatch import dispatch  # --help and a mistyped key need none of it
+
     return dispatch(composed)
 
 

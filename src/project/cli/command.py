@@ -18,7 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 from project import terminal
 from project.cli.arguments import for_hydra
 from project.errors import Stopped, UserError
-from project.runs import composition, quiet
+from project.runs import quiet
+from project.runs.resolvers import register_resolvers
 from project.settings import CONF
 
 
@@ -26,7 +27,7 @@ def run_command(main: Callable[[DictConfig], Any], config_name: str) -> None:
     quiet.configure_environment()
     if isinstance(sys.stdout, io.TextIOWrapper):  # in an ASCII locale, printing a name must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
-    composition.register_resolvers()
+    register_resolvers()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # errors then reach us, instead of Hydra's own report
     try:
         sys.argv[1:] = for_hydra(sys.argv[1:])

@@ -1,6 +1,5 @@
 """From what Hydra composed to a checked `RunConfig`."""
 
-import os
 import re
 from collections.abc import Iterable
 from functools import reduce
@@ -12,7 +11,6 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from project.data.splits import EMBEDDED_SETS
 from project.errors import UserError
 from project.models import registry
 from project.runs import choosing, resume
@@ -24,14 +22,6 @@ DEMO = "experiment@_global_"
 _ALWAYS_NAMED = ("task", "backbone", "privileged_profile", "merge")
 _OF_THE_MODEL = ("model", "backbone", "collator", "model_profile", "trust_remote_code", "task", "privileged_profile")
 Config = TypeVar("Config", bound=Settings)
-
-
-def register_resolvers() -> None:
-    OmegaConf.register_new_resolver("embedded_set", lambda name: str(EMBEDDED_SETS / name), replace=True)
-    OmegaConf.register_new_resolver(
-        "unless_set", lambda other, value: value if other in (None, -1) else None, replace=True
-    )
-    OmegaConf.register_new_resolver("random_suffix", lambda: os.urandom(2).hex(), use_cache=True, replace=True)
 
 
 def run_config(composed: DictConfig) -> RunConfig:

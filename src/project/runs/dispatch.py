@@ -13,6 +13,7 @@ from project.runs import composition, summary
 from project.runs.inputs import find_inputs
 from project.runs.job import run_job
 from project.runs.launch import placement
+from project.runs.resolvers import register_resolvers
 from project.runs.sweep import Sweep, SweepJob
 
 
@@ -32,6 +33,7 @@ def preview(composed: DictConfig) -> None:
 
 
 def dispatch(composed: DictConfig) -> float:
+    register_resolvers()  # a launcher may have started this job in a process of its own
     job = HydraConfig.get()
     folder, is_sweep = Path(job.runtime.output_dir), job.mode == RunMode.MULTIRUN
     carry_on = composed.resume == "auto"

@@ -66,7 +66,7 @@ def test_nan_embeddings_score_nan_and_not_full_marks(side):
 
 
 def test_rows_that_share_a_query_or_a_positive_are_not_each_others_negatives(monkeypatch):
-    monkeypatch.setattr(scoring, "_SCORES_PER_BLOCK", 1)
+    monkeypatch.setattr(scoring, "SCORES_PER_BLOCK", 1)
     problem = pairs_of(("a", "x"), ("a", "y"), ("b", "z"), ("c", "z"))
     queries = normalize(torch.tensor([[1, 0.9, 0], [0, 0, 1], [0.1, 0, 1]]))
     scores = score_embeddings(queries, torch.eye(3), *problem)
@@ -94,7 +94,7 @@ def by_sorting(vectors, query, documents, right, dim):
 
 
 def test_scores_per_set_and_dimension_equal_an_independent_ranking(monkeypatch):
-    monkeypatch.setattr(scoring, "_SCORES_PER_BLOCK", 100)
+    monkeypatch.setattr(scoring, "SCORES_PER_BLOCK", 100)
     draws = np.random.default_rng(0).integers(0, [12, 30, 30], (50, 3))
     pairs = [
         Pair(Item.of(f"q{q}"), Item.of(f"d{p}"), (Item.of(f"d{n}"),), set_name="ab"[index % 2])

@@ -12,7 +12,7 @@ from project.data.splits import Splits
 from project.errors import UserError
 from project.models.sampling import Completion
 from project.models.settings import LoraSettings
-from project.tasks.opsd import module
+from project.tasks.opsd import module, scoring
 from project.tasks.opsd.judge import Judge
 from project.tasks.opsd.module import OpsdTuner
 from project.tasks.opsd.settings import OpsdSettings
@@ -60,6 +60,7 @@ def fixed_rollouts(monkeypatch):
         return [Completion(ROLLOUTS[place], place < 3, texts[place]) for place in places]
 
     monkeypatch.setattr(module, "complete", sample)
+    monkeypatch.setattr(scoring, "complete", sample)
     return texts
 
 

@@ -13,6 +13,7 @@ from project.errors import UserError
 _PACKAGE = Path(__file__).parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 """A wheel has the configs inside the package, and a checkout has them at its top."""
+EMBEDDED_SETS = _PACKAGE / "data" / "sets"
 
 
 class Settings(BaseModel):

@@ -5,8 +5,9 @@ from project.data.privileged.context import build_lessons
 from project.data.privileged.facts import render
 from project.data.questions import question_formats
 from project.data.settings import DataSettings
-from project.data.splits import EMBEDDED_SETS, read_splits
+from project.data.splits import read_splits
 from project.errors import UserError
+from project.settings import EMBEDDED_SETS
 from tests.data.samples import read
 from tests.helpers import SAMPLES, noise, privileged_profile, write_jsonl
 

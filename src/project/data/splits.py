@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic
 
 import numpy as np
@@ -18,7 +17,6 @@ from project.data.store import Rows
 from project.data.tables import Table
 from project.errors import UserError
 
-EMBEDDED_SETS = Path(__file__).parent / "sets"
 _HELD_OUT = ("val", "test")
 
 
@@ -64,9 +62,11 @@ def read_test(data: ReadSettings, formats: Formats[R]) -> Split[R]:
     def tables(source: SetSettings) -> dict[str, list[Table]]:
         if source.test and not source.split:
             return {"": open_source(source.test).tables_or_all("test")}
-        return {"": _one_split(source, "test")}
+        opened = open_source(source.path, source.subset, source.split)
+        return {"": opened.tables(source.split) if source.split else opened.tables_or_all("test")}
 
-    return _joined(*_read(data, formats, tables))
+    found, skipped = _read(data, formats, tables)
+    return Split(Rows.joined([splits[""] for splits in found]), skipped)
 
 
 def read_given(data: ReadSettings, formats: Formats[R]) -> dict[str, Split[R]]:
@@ -97,19 +97,10 @@ def _read(
     return found, list(dict.fromkeys(problems.skipped))  # a file may serve as several splits
 
 
-def _joined(found: Sequence[dict[str, Rows[R]]], skipped: Sequence[BadRow]) -> Split[R]:
-    return Split(Rows.joined([splits[""] for splits in found]), skipped)
-
-
 def _check_paths(source: SetSettings, prefix: str) -> None:
     for key in ("path", "val", "test", "image_root"):
         if (path := getattr(source, key)) and path.is_absolute() and not path.exists():
             raise UserError(f"{prefix}.{key}: {path} does not exist. Check the path.")
-
-
-def _one_split(source: SetSettings, usual: str) -> list[Table]:
-    opened = open_source(source.path, source.subset, source.split)
-    return opened.tables(source.split) if source.split else opened.tables_or_all(usual)
 
 
 def _all_splits(source: SetSettings) -> dict[str, list[Table]]:

@@ -124,9 +124,9 @@ def _check_kinds(inputs: Sequence[Path]) -> None:
     adapters = [folder for folder in inputs if _is_adapter(folder)]
     others = [folder for folder in inputs if folder not in adapters]
     for folder in others:
-        if (run := folders.run_around(folder)) and not _has_full_weights(folder):
-            raise UserError(f"{folder} holds no weights itself. For that run's top checkpoints, name {run}.")
         if not _has_full_weights(folder):
+            if run := folders.run_around(folder):
+                raise UserError(f"{folder} holds no weights itself. For that run's top checkpoints, name {run}.")
             raise UserError(
                 f"{folder} has no {folders.ADAPTER_CONFIG}, no {folders.MODEL_WEIGHTS} and no checkpoints. Name an "
                 "adapter, a model saved as safetensors, or a training's folder."

@@ -13,7 +13,7 @@ from project import folders, terminal
 from project.data.collator_settings import CollatorSettings
 from project.errors import UserError
 from project.models import registry
-from project.models.choice import Choice
+from project.models.choice import Choice, own_manifest
 from project.models.profile import Profile, Readout, listed, names_a_generator
 from project.models.published import read_published
 from project.models.registry import Fields, merged
@@ -202,8 +202,7 @@ def _checkpoint(asked: Asked, backbone: Fields, name: str) -> Settled:
 
 def _usage(source: Source) -> tuple[Fields, Fields]:
     """The collator and the readout that a checkpoint asks for: as an export of ours, or for sentence-transformers."""
-    if file := source.file(folders.MANIFEST):
-        manifest = Manifest.read(file.parent)
+    if manifest := own_manifest(source):
         return manifest.collator.model_dump(), manifest.readout.model_dump() if manifest.readout else {}
     published = read_published(source)
     return (published.collator, published.readout) if published else ({}, {})

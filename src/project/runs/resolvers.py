@@ -1,16 +1,14 @@
 """The functions that our YAML files call. `--help` needs them, so nothing slow is imported here."""
 
 import os
-from pathlib import Path
 
 from omegaconf import OmegaConf
 
-import project.data
+from project.settings import EMBEDDED_SETS
 
 
 def register_resolvers() -> None:
-    sets = Path(project.data.__file__).parent / "sets"
-    OmegaConf.register_new_resolver("embedded_set", lambda name: str(sets / name), replace=True)
+    OmegaConf.register_new_resolver("embedded_set", lambda name: str(EMBEDDED_SETS / name), replace=True)
     OmegaConf.register_new_resolver(
         "unless_set", lambda other, value: value if other in (None, -1) else None, replace=True
     )

@@ -52,7 +52,7 @@ def test_short_attention_gives_the_outputs_and_gradients_of_torchs_kernel(backbo
     calls, real = [], attention.plain_attention
     monkeypatch.setattr(attention, "plain_attention", lambda *inputs: calls.append(1) or real(*inputs))
     plain, short = add_lora(backbone_of(family)), add_lora(backbone_of(family))
-    attention.use_short_attention(short.model)
+    attention.take_over(short.model, short=True)
     plain.stop_own_dropout(), short.stop_own_dropout()
     assert_close(outputs_and_gradient(short), outputs_and_gradient(plain))
     assert calls
@@ -132,7 +132,7 @@ def test_a_sliding_window_and_longrope_give_rollouts_that_the_scoring_pass_agree
     for part in tiny.chat_model(tf.Phi3ForCausalLM, rope_parameters=factors, **limits):
         part.save_pretrained(tmp_path)
     plain, short = load_backbone("smollm2", tmp_path), load_backbone("smollm2", tmp_path)
-    attention.use_short_attention(short.model)
+    attention.take_over(short.model, short=True)
     short.leave_room(12)
     prompts = prepared(short)
     completions = complete(short, prompts, 12)

@@ -1,27 +1,54 @@
-"""Attention for short items in bfloat16 on a CPU, where the backward pass of torch's fused kernel is slow."""
+"""The language model's attention: over packed tokens, and with plain products where torch's fused kernel is slow."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-_NAME = "vlmtune"
+from project.models import packing
+
 _SHORT = 192
 """Tokens. Past this the fused kernel wins, and saves memory too."""
 _UNUSUAL = ("dropout", "softcap", "position_bias", "s_aux")
 
 
-def use_short_attention(model: Any) -> None:
-    """For the language model, if it would use torch's kernel. A model that can't switch keeps what it has."""
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
+def take_over(model: Any, *, short: bool) -> bool:
+    """Only from torch's kernel, and only if the model can switch. Returns whether it did.
+
+    `short` is for bfloat16 on a CPU, where that kernel's backward pass over short items is slow.
+    """
+    name, attend = ("vlmtune_short", _attend_short) if short else ("vlmtune", AttentionInterface()["sdpa"])
+    AttentionInterface.register(name, partial(_attend_packed, attend))
+    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
     text = model.config.get_text_config()
-    if model.is_backend_compatible() and text._attn_implementation == "sdpa":  # the name that its docs give
-        model.set_attn_implementation(_NAME if text is model.config else {"text_config": _NAME})
+    if model.is_backend_compatible() and _implementation(text) in ("sdpa", "vlmtune"):
+        model.set_attn_implementation(name if text is model.config else {"text_config": name})
+    return _implementation(text) == name
 
 
-def _attend(
+def _implementation(config: Any) -> str:
+    return config._attn_implementation  # transformers' manual gives this name, and there is no other
+
+
+def _attend_packed(
+    attend: Callable[..., tuple[Tensor, None]],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if (tokens := options.pop(packing.KEYWORD, None)) is None:
+        return attend(module, query, key, value, attention_mask, **options)
+    spread = (tokens.spread(each.transpose(1, 2)).transpose(1, 2) for each in (query, key, value))
+    return tokens.pack(attend(module, *spread, attention_mask, **options)[0]), None
+
+
+def _attend_short(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """The choice goes by shape and never by grad mode, so that a teacher equal to its student gives the same bits."""

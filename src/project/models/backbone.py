@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,6 +13,7 @@ import transformers
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from project.data.collator import Collator
 from project.data.collator_settings import CollatorSettings
@@ -21,7 +22,7 @@ from project.data.images import Picture
 from project.data.prepared import Prepared, stack
 from project.data.rows import digest_of
 from project.errors import UserError
-from project.models import attention, fused_lora, pretrained, sizing, targets, vision, weights
+from project.models import attention, fused_lora, llama_shaped, packing, pretrained, sizing, targets, vision, weights
 from project.models.anatomy import SEEING, Anatomy
 from project.models.routing import Routing
 from project.models.settings import LoraSettings, Profile, Quantization
@@ -56,6 +57,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         self.source, self.profile, self.dtype, self.quantization = source, profile, dtype, quantization
+        self._packing_hooks: list[RemovableHandle] = []
         self.model: Any
         self.model, self.collator = self._load(collator, device)
         self.anatomy = Anatomy(self.model, profile, source.path)
@@ -71,13 +73,21 @@ class Backbone(nn.Module):
 
     def _load(self, settings: CollatorSettings, device: torch.device) -> tuple[Any, Collator]:
         model = pretrained.load_model(self.source, self.profile, self.dtype, self.quantization, device)
-        if device.type == "cpu" and self.dtype == torch.bfloat16:
-            attention.use_short_attention(model)
+        self._speed_up(model, short=device.type == "cpu" and self.dtype == torch.bfloat16)
         processor = pretrained.load_processor(self.source, self.profile, settings, model.config)
         limits = [_positions(model), settings.max_length]
         if not self.profile.generates:  # some encoders have positions that they keep for themselves
             limits.append(getattr(processor, "tokenizer", processor).model_max_length)
         return model, self._collator(processor, settings.model_copy(update={"max_length": min(filter(None, limits))}))
+
+    def _speed_up(self, model: Any, *, short: bool) -> None:
+        layers = llama_shaped.layers_of(model, self.profile)
+        for layer in layers:
+            llama_shaped.fuse(layer)
+        if (layers or short) and attention.take_over(model, short=short):
+            # Qwen3-VL adds image features after each of its first layers, by their places in the padded batch.
+            deeper = getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", ())
+            self._packing_hooks = packing.add_hooks(layers[len(deeper) :])
 
     def _collator(self, processor: Any, settings: CollatorSettings) -> Collator:
         sees = bool(self.profile.vision_tower)
@@ -99,8 +109,11 @@ class Backbone(nn.Module):
 
     @property
     def pass_cost(self) -> int:
-        """What one more pass costs, in tokens. A GPU takes as long over a few tokens as over thousands."""
-        return 64 if self.device.type == "cpu" else 4096
+        """What one more pass costs, in padded tokens, which only a packed pass's attention has to work on.
+
+        A GPU takes as long over a few tokens as over thousands.
+        """
+        return 4096 if self.device.type != "cpu" else 256 if self._packing_hooks else 64
 
     @property
     def takes_features(self) -> bool:
@@ -112,7 +125,7 @@ class Backbone(nn.Module):
 
         `shares` are what each item counts for in the summed loss, to which a balance loss is added.
         """
-        with self.autocast():
+        with self.autocast(), self._packed(items):
             inputs = self.inputs(items)
             run = partial(self.model.base_model, **inputs, use_cache=False)
             mask = inputs["attention_mask"]
@@ -121,6 +134,12 @@ class Backbone(nn.Module):
             with self.routing.watching(self.model) as outputs:
                 hidden = run().last_hidden_state
         return self.routing.account(hidden, outputs, mask, shares), mask
+
+    def _packed(self, items: Sequence[Prepared]) -> AbstractContextManager[None]:
+        if not self._packing_hooks:
+            return nullcontext()
+        image_id = getattr(self.model.config, "image_token_id", None)
+        return packing.packed([packing.tokens_of(item, image_id) for item in items], self.pass_cost)
 
     def inputs(self, items: Sequence[Prepared], side: Literal["left", "right"] = "right") -> dict[str, Any]:
         self.cut.update(item.item.digest for item in items if item.was_cut)
@@ -160,6 +179,8 @@ class Backbone(nn.Module):
 
     def compile_layers(self) -> None:
         """Each of the language model's layers, in place, so that the weights keep their names."""
+        while self._packing_hooks:  # the compiler can't follow them
+            self._packing_hooks.pop().remove()
         for layer in self.model.get_submodule(self.profile.language_layers).children():
             layer.compile(dynamic=True)
 

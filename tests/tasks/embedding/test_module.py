@@ -88,6 +88,20 @@ def test_gradcache_gives_the_gradient_of_one_big_batch(backbone_of, family, chun
     assert max(sizes) == chunk_size
 
 
+def test_gradcache_embeds_its_largest_chunk_once_and_holds_one_graph_at_a_time(backbone_of):
+    tuner, events = tuner_of(add_lora(backbone_of()), chunk_size=3), []
+
+    def watch(_, arguments, outputs):
+        events.append(sum(len(item.ids) for item in arguments[0]))
+        if outputs[0].requires_grad:
+            outputs[0].register_hook(lambda _: events.append("backward"))
+
+    tuner.backbone.register_forward_hook(watch)
+    step(tuner)
+    *others, largest = sorted(sum(len(item.ids) for item in chunk.items) for chunk in tuner.preparer()(ROWS).chunks)
+    assert others and events == [*others, *(each for size in (largest, *others[::-1]) for each in (size, "backward"))]
+
+
 def test_gradcache_replays_the_same_dropout(backbone_of):
     backbone = add_lora(backbone_of(), dropout=0.5)
     cached, kept = tuner_of(backbone, chunk_size=2), tuner_of(backbone, chunk_size=2)

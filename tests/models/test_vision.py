@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load, save
 
 from project.data.images import Picture
 from project.data.rows import Item
@@ -50,6 +51,28 @@ def test_features_are_recomputed_when_what_made_them_changes(family, checkpoint,
     after = run(changed=True, reuse=True)
     assert torch.equal(after, run(changed=True, reuse=False))
     assert torch.equal(after, before) == (change == "damage")
+
+
+@pytest.mark.parametrize("name", ["features", "input_ids"])
+def test_an_entry_with_one_wrong_bit_is_recomputed_and_mended(family, backbone_of, tmp_path, name):
+    backbone, items = backbone_of(family), mixed_items()[:1]
+    backbone.reuse_features(tmp_path, 2**20)
+    expected, (entry,) = embeddings(backbone, items), tmp_path.glob("*/*")
+    damaged = bytearray(entry.read_bytes())
+    damaged[damaged.index(load(bytes(damaged))[name].numpy().tobytes())] ^= 1
+    entry.write_bytes(damaged)
+    calls = count_tower_calls(backbone)
+    assert all(torch.equal(embeddings(backbone, items), expected) for _ in range(2))
+    assert len(calls) == 1
+
+
+def test_an_entry_without_checksums_is_still_a_hit(family, backbone_of, tmp_path):
+    backbone, items = backbone_of(family), mixed_items()[:1]
+    backbone.reuse_features(tmp_path, 2**20)
+    expected, (entry,) = embeddings(backbone, items), tmp_path.glob("*/*")
+    entry.write_bytes(save(load(entry.read_bytes())))
+    calls = count_tower_calls(backbone)
+    assert torch.equal(embeddings(backbone, items), expected) and not calls
 
 
 @pytest.mark.parametrize("part", ["vision_tower", "projector"])

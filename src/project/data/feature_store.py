@@ -1,13 +1,14 @@
 """Vision features on disk, where loader workers can see which images need no decoding."""
 
 import os
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor, from_numpy
+from torch import Tensor, from_numpy, uint8
 
 from project import terminal
 
@@ -15,6 +16,10 @@ Layout = dict[str, np.ndarray]
 """What the processor returns for one image, less the pixels: `input_ids`, and whatever else places it in a text."""
 
 _FEATURES = "features"
+
+
+def _checksum(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} {zlib.crc32(tensor.reshape(-1).view(uint8).numpy().data):08x}"
 
 
 class FeatureStore:
@@ -30,14 +35,11 @@ class FeatureStore:
         self._full = False
 
     def layout(self, digest: str) -> Layout | None:
-        with suppress(OSError, SafetensorError), safe_open(self._file(digest), "pt") as entry:
-            return {name: entry.get_tensor(name).numpy().copy() for name in entry.keys() if name != _FEATURES}  # noqa: SIM118
-        return None
+        entry = self._read(digest, without=_FEATURES)
+        return {name: tensor.numpy() for name, tensor in entry.items()} if entry else None
 
     def features(self, digest: str) -> Tensor | None:
-        with suppress(OSError, SafetensorError), safe_open(self._file(digest), "pt") as entry:
-            return entry.get_tensor(_FEATURES).clone()  # a copy, so that no file stays mapped
-        return None
+        return (self._read(digest) or {}).get(_FEATURES)
 
     def add(self, digest: str, layout: Layout, features: Tensor) -> None:
         if self._full:
@@ -47,13 +49,24 @@ class FeatureStore:
             return
         draft = self._folder / f"{digest}.{os.urandom(4).hex()}.draft"
         tensors = {name: from_numpy(array) for name, array in layout.items()}
+        tensors[_FEATURES] = features.contiguous().cpu()
         try:
-            save_file({**tensors, _FEATURES: features.contiguous().cpu()}, draft)
+            save_file(tensors, draft, {name: _checksum(tensor) for name, tensor in tensors.items()})
             self._room -= draft.stat().st_size
             draft.replace(self._file(digest))
         except (OSError, SafetensorError) as error:
             draft.unlink(missing_ok=True)
             self._close(str(error))
+
+    def _read(self, digest: str, without: str = "") -> dict[str, Tensor] | None:
+        """None if the entry is missing or damaged. An entry may have no checksums at all."""
+        with suppress(OSError, SafetensorError), safe_open(self._file(digest), "pt") as entry:
+            # Copies, so that no file stays mapped.
+            tensors = {name: entry.get_tensor(name).clone() for name in entry.keys() if name != without}  # noqa: SIM118
+            sums = entry.metadata()
+            if not sums or all(sums.get(name) == _checksum(tensor) for name, tensor in tensors.items()):
+                return tensors
+        return None
 
     def _close(self, reason: str) -> None:
         self._full = True

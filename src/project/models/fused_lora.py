@@ -44,6 +44,6 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, a, b, low), (gradient,) = ctx.saved_tensors, gradients
-        of_low = (gradient @ b).mul_(ctx.scale)
+        of_low = (gradient @ b.T.contiguous().T).mul_(ctx.scale)
         of_x = (gradient @ weight).addmm_(of_low, a) if ctx.needs_input_grad[0] else None
         return of_x, None, None, of_low.T @ x, (low.T @ gradient).mul_(ctx.scale).T, None

@@ -13,7 +13,7 @@ from project.data.collator import Collator
 from project.data.loader import chunked
 from project.data.prepared import PreparedImage, stack
 
-_CPU_CHUNK = 8
+_CPU_CHUNK = 4
 """Images a pass. With more, the tower's activations outgrow the processor's cache, and each image takes longer."""
 
 Tower = Callable[[dict[str, Tensor], Sequence[PreparedImage]], Sequence[Tensor]]

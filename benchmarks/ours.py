@@ -1,6 +1,7 @@
 """Our side of one benchmark: a run's own reader, loader, LightningModule and Trainer, with no validation or saving."""
 
 import json
+import re
 import sys
 import time
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any
 
 import torch
 import works
+from breakdown import profiled
 from lightning import Callback, Trainer
+from peft.tuners.lora import LoraLayer
 
 from project.data.collator_settings import CollatorSettings
 from project.data.datamodule import Batches, DataModule
@@ -64,21 +67,18 @@ def build(work: works.Work, backbone: Backbone, file: Path) -> tuple[Tuner, Any]
     return OpsdTuner(backbone, plan, OpsdSettings(beta=works.BETA, **sampling), Splits(lessons, [], [])), lessons
 
 
-def operations(work: works.Work, backbone: Backbone, rows: Any) -> float:
-    """Of the frozen matrices' products with real tokens: no padding, attention or adapter is counted."""
+class Operations:
+    """Counts those of the frozen matrices' products, forward and backward: no attention or adapter."""
 
-    def size(path: str | None) -> int:
-        layers = backbone.model.get_submodule(path).named_parameters() if path else ()
-        return sum(weight.numel() for name, weight in layers if weight.ndim == 2 and "lora_" not in name)
+    def __init__(self, work: works.Work, model: Any) -> None:
+        # OPSD's loss applies the output layer by itself: for the teacher, for the student, and backward.
+        self.total = 6 * work.rows * work.new_tokens * model.lm_head.weight.numel() if work.new_tokens else 0
+        for name, layer in model.named_modules():
+            if isinstance(layer, torch.nn.Linear | LoraLayer) and not re.search("lora_|base_layer", name):
+                layer.register_forward_pre_hook(self._count)
 
-    told = "" if work.new_tokens else backbone.profile.readout.query_instruction
-    first, second = (sum(len(backbone.collator.prepare(row.items[side], told).ids) for row in rows) for side in (0, 1))
-    language, patches = size(backbone.profile.language_layers), (works.IMAGE_SIZE // 16) ** 2
-    seeing = size(backbone.profile.vision_layers) * patches * len(rows)
-    if not work.new_tokens:  # forward and backward, and forward again for GradCache
-        return 2 * (seeing + work.epochs * language * (first + second) * (3 if work.chunk else 2))
-    new, head = work.new_tokens * len(rows), backbone.model.get_output_embeddings().weight.numel()
-    return 2 * (seeing + language * (3 * (first + new) + second + new) + 4 * head * new)
+    def _count(self, layer: Any, inputs: tuple[torch.Tensor]) -> None:
+        self.total += 2 * inputs[0].numel() * layer.out_features * (2 if inputs[0].requires_grad else 1)
 
 
 if __name__ == "__main__":
@@ -87,17 +87,20 @@ if __name__ == "__main__":
     backbone, steps = load(work, getattr(torch, dtype)), Steps()
     silent = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=[steps], **silent)
-    began = time.perf_counter()
-    tuner, rows = build(work, backbone, file)
-    backbone.reuse_features(Path(scratch), 2**34)
-    batches = Batches(rows, work.batch, 0, tuner.preparer())
-    trainer.fit(tuner, datamodule=DataModule(batches, range(tuner.plan.steps), 0))
-    seconds, start = time.perf_counter() - began, steps.curves[0]
+    operations = Operations(work, backbone.model)
+    with profiled(json.loads(sys.argv[5])["profile"]) as breakdown:
+        began = time.perf_counter()
+        tuner, rows = build(work, backbone, file)
+        backbone.reuse_features(Path(scratch), 2**34)
+        batches = Batches(rows, work.batch, 0, tuner.preparer())
+        trainer.fit(tuner, datamodule=DataModule(batches, range(tuner.plan.steps), 0))
+        seconds, start = time.perf_counter() - began, steps.curves[0]
     lengths = [each["audit/completion_tokens"] for each in steps.curves if work.new_tokens]
     works.report(
         seconds=seconds,
         loss=start["train/loss"],
         grad_norm=start["train/grad_norm"],
         rollout_tokens=sum(lengths) / len(steps.curves),
-        operations=operations(work, backbone, rows),
+        operations=operations.total,
+        breakdown=breakdown,
     )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 import works
+from breakdown import profiled
 from datasets import Dataset, Image
 from peft import LoraConfig, get_peft_model
 from peft.helpers import disable_input_dtype_casting
@@ -60,6 +61,10 @@ def embedding(work: works.Work, rows: list[Any], loading: dict[str, Any], argume
     loss = losses.MultipleNegativesRankingLoss(model, scale=1 / works.TEMPERATURE)
     if work.chunk:
         loss = losses.CachedMultipleNegativesRankingLoss(model, scale=1 / works.TEMPERATURE, mini_batch_size=work.chunk)
+    elif tokens := tuned.get("tokens_per_pass"):
+        loss = losses.CachedMultipleNegativesRankingLoss(
+            model, scale=1 / works.TEMPERATURE, mini_batch_num_tokens=tokens
+        )
     prompts = {"anchor": model.prompts["query"], "positive": model.prompts["document"]}
     return SentenceTransformerTrainer(model, Arguments(**arguments, prompts=prompts), data, loss=loss)
 
@@ -105,7 +110,8 @@ if __name__ == "__main__":
     trainer.add_callback(clock := Clock())
     if work.new_tokens and dtype == "bfloat16":  # trl generates outside autocast, where the adapter runs in float32
         trainer.model.generate = torch.autocast("cpu", torch.bfloat16)(trainer.model.generate)
-    with disable_input_dtype_casting(trainer.model):  # autocast would only undo peft's cast to float32
+    # Autocast would only undo peft's cast to float32.
+    with disable_input_dtype_casting(trainer.model), profiled(tuned["profile"]) as breakdown:
         trainer.train()
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     assert len(steps) == work.epochs * work.rows // work.batch
@@ -115,4 +121,5 @@ if __name__ == "__main__":
         loss=steps[0]["loss"],
         grad_norm=steps[0]["grad_norm"],
         rollout_tokens=sum(lengths) / len(steps),
+        breakdown=breakdown,
     )

@@ -1,6 +1,7 @@
 """Training speed and memory against sentence-transformers and trl, on the CPU. It needs Linux and the `bench` extra.
 
     python benchmarks/run.py --json FILE [--only NAME]
+    python benchmarks/run.py --profile [--only NAME]
     python benchmarks/run.py --growth
 
 Each pair first takes one step in float32, and must agree on its loss and gradient norm. Then the two sides run in turn,
@@ -30,12 +31,22 @@ from project.runs import quiet
 
 DTYPE = hardware.dtype_name(hardware.fastest_dtype(torch.device("cpu")))
 SCRATCH = TemporaryDirectory(prefix="vlmtune-bench-")
-PEER_SETTINGS: dict[str, dict[str, Any]] = {
-    "emoji": {"attention": {"text_config": "eager", "vision_config": "sdpa"}},
-    "texts": {"attention": "eager"},
-    "sums": {"attention": "eager"},
-    "charts": {"attention": {"text_config": "eager", "vision_config": "sdpa"}},
+_EAGER_TEXT = {"attention": {"text_config": "eager", "vision_config": "sdpa"}}
+PEER_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
+    "bfloat16": {
+        "emoji": _EAGER_TEXT,
+        "texts": {"attention": "eager"},
+        "sums": {"attention": "eager"},
+        "charts": _EAGER_TEXT,
+    },
+    "float32": {
+        "emoji": _EAGER_TEXT,
+        "texts": {"attention": "sdpa", "tokens_per_pass": 128},
+        "sums": {"attention": "sdpa"},
+        "charts": {"attention": "sdpa"},
+    },
 }
+"""The fastest that we found, for each number format and kind of data."""
 TARGETS = dict(zip(WORKS, (2.5, 2.5, 1.2, 1.2, 1.5, 2), strict=True))
 GROWTH = {
     "rows": (replace(WORKS["embedding_text"], rows=64), {"rows": 640}),
@@ -58,10 +69,10 @@ def sized_smolvlm() -> str:
     return f"{SCRATCH.name}/smolvlm"
 
 
-def run(side: str, work: Work) -> dict[str, Any]:
+def run(side: str, work: Work, *, profile: bool = False) -> dict[str, Any]:
     file, dtype = works.write_rows(work, Path(SCRATCH.name)), "float32" if work.is_check else DTYPE
     folder = sized_smolvlm() if side == "peers" and work.model == works.SMOLVLM else None
-    settings = json.dumps(PEER_SETTINGS[work.data] | {"folder": folder})
+    settings = json.dumps(PEER_SETTINGS[DTYPE][work.data] | {"folder": folder, "profile": profile})
     with TemporaryDirectory(dir=SCRATCH.name) as scratch:  # so that the feature cache starts cold
         out = python(
             Path(__file__).absolute().with_name(f"{side}.py"), json.dumps(asdict(work)), file, dtype, scratch, settings
@@ -117,6 +128,14 @@ def grow(small: Work, changes: dict[str, int]) -> dict[str, list[float]]:
     return {key: [side[key] for side in sides] for key in ("seconds", "peak_gib")}
 
 
+def break_down(work: Work) -> dict[str, dict[str, float]]:
+    sides = {name: run(side, work, profile=True) for name, side in (("ours", "ours"), ("peer", "peers"))}
+    return {
+        name: {key: round(value, 1) for key, value in sorted((side["breakdown"] | {"all": side["seconds"]}).items())}
+        for name, side in sides.items()
+    }
+
+
 def describe(result: dict[str, Any], target: float) -> str:
     ours, peer = result["ours"], result["peer"]
     return (
@@ -130,19 +149,25 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", type=Path, help="write the figures here, beside those of other rows that it has")
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 10), metavar="N")
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("--only", choices=WORKS, action="append")
-    which.add_argument(
-        "--growth", action="store_true", help="instead, our time and memory at ten times each size, once"
-    )
+    parser.add_argument("--only", choices=WORKS, action="append")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--profile", action="store_true", help="instead, where each side's time goes, once")
+    instead.add_argument("--growth", action="store_true", help="instead, our time and memory at ten times each size")
     options = parser.parse_args()
+    if options.growth and options.only:
+        parser.error("--growth has rows of its own, so it takes no --only")
     results = json.loads(options.json.read_text() or "{}") if options.json and options.json.exists() else {}
     quiet.configure_environment()
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # as the peers have it
     for name in GROWTH if options.growth else options.only or WORKS:
         print(name, flush=True)
-        results[name] = grow(*GROWTH[name]) if options.growth else compare(WORKS[name], options.repeats)
-        print(f"  {results[name]}" if options.growth else describe(results[name], TARGETS[name]), flush=True)
+        if options.growth or options.profile:
+            key = name if options.growth else f"{name}, profile"
+            results[key] = grow(*GROWTH[name]) if options.growth else break_down(WORKS[name])
+            print(f"  {results[key]}", flush=True)
+        else:
+            results[name] = compare(WORKS[name], options.repeats)
+            print(describe(results[name], TARGETS[name]), flush=True)
         if options.json:
             options.json.parent.mkdir(parents=True, exist_ok=True)
             options.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -1,8 +1,11 @@
 """Packed passes and fused layers, against the code of transformers."""
 
 import json
+import pickle
 import random
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +13,9 @@ import pytest
 import torch
 import transformers as tf
 
+import project
 from project.data.rows import Item
-from project.models import llama_shaped
+from project.models import llama_shaped, packing
 from project.models.packing import Packing
 from project.models.settings import LoraSettings
 from tests import tiny
@@ -40,9 +44,19 @@ def both(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(llama_shaped, "layers_of", lambda *_: [])
             plain = build()
-        return build(), plain
+        return with_uneven_norms(build()), with_uneven_norms(plain)
 
     return twins
+
+
+def with_uneven_norms(backbone):
+    """A new model's norms have weights of 1, and an epsilon too small to notice."""
+    chance = torch.Generator().manual_seed(0)
+    for name, module in layers(backbone).named_modules():
+        if name.endswith("norm"):
+            module.weight.data.copy_(0.5 + torch.rand(module.weight.shape, generator=chance))
+            module.variance_epsilon = 0.01
+    return backbone
 
 
 def layers(backbone):
@@ -89,6 +103,44 @@ def test_a_packed_pass_gives_the_states_and_gradients_of_a_padded_one(backbone_o
     assert_same(*both(build))
 
 
+@pytest.mark.parametrize("family", PACKED)
+def test_the_fused_nodes_are_in_the_graph_of_training(backbone_of, family):
+    backbone, nodes = add_lora(backbone_of(family)).train(), set()
+    last = layers(backbone)[-1]
+    for module in (last.mlp, last.mlp.down_proj):
+        module.register_forward_pre_hook(lambda _, inputs: nodes.add(inputs[0].grad_fn.name()))
+    backbone(prepare(backbone))
+    assert nodes == {"_RmsNormBackward", "_GateBackward"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_layers_give_the_very_bits_of_plain_ones(backbone_of, both, dtype):
+    """Or a model whose norms are trained would score otherwise once it is reloaded, with its norms frozen."""
+    twins = both(lambda: backbone_of("qwen3_embedding", dtype=dtype))
+    assert torch.equal(*(each(prepare(each)[:1])[0] for each in twins))
+
+
+def test_equal_ids_that_the_model_fills_differently_are_not_shared(backbone_of, both, monkeypatch):
+    monkeypatch.setattr(packing, "tokens_of", lambda item, _: item.ids)
+    assert_same(*both(lambda: add_lora(backbone_of("smolvlm"))), shared=False)
+
+
+def test_a_checkpoints_own_code_or_a_hook_keeps_the_layers_as_they_are(backbone_of):
+    backbone = backbone_of("smolvlm")
+    model, profile = backbone.model, backbone.profile
+    assert llama_shaped.layers_of(model, profile) == list(layers(backbone))
+    assert llama_shaped.layers_of(model, profile.model_copy(update={"hooks": ("any",)})) == []
+    model.__class__ = type("Own", (type(model),), {"__module__": "transformers_modules.own"})
+    assert llama_shaped.layers_of(model, profile) == []
+
+
+def test_a_pickled_model_works_in_a_new_process(embedder, tmp_path):
+    model, texts = project.load(embedder, dtype="float32"), [LONG, "a"]
+    (tmp_path / "model").write_bytes(pickle.dumps((model, texts, model.encode_query(texts))))
+    script = "import pickle; m, t, v = pickle.load(open('model', 'rb')); assert abs(m.encode_query(t) - v).max() < 1e-6"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
 def test_with_every_weight_trained_the_norms_and_the_embedding_get_their_gradients(backbone_of, both):
     fast, plain = both(lambda: backbone_of("smolvlm"))
     for each in (fast, plain):
@@ -127,15 +179,15 @@ def test_under_dropout_equal_items_draw_their_own(checkpoint, tmp_path, own):
 
 
 def test_in_bfloat16_a_packed_pass_is_as_near_to_float32_as_a_padded_one(backbone_of, both):
-    exact = run(add_lora(backbone_of("smolvlm")))
+    exact = run(with_uneven_norms(add_lora(backbone_of("smolvlm"))))
     fast, plain = map(run, both(lambda: add_lora(backbone_of("smolvlm", dtype=torch.bfloat16))))
     assert all(relative_error(fast[i], exact[i]) < 1.5 * relative_error(plain[i], exact[i]) for i in (0, 1))
 
 
 def test_a_token_that_a_thousand_items_share_gets_all_their_gradients_in_bfloat16():
-    packing = Packing.of([[7, row] for row in range(1024)], share=True, device=torch.device("cpu"))
+    tokens = Packing.of([[7, row] for row in range(1024)], share=True, device=torch.device("cpu"))
     packed = torch.ones(1, 1025, 2, dtype=torch.bfloat16, requires_grad=True)
-    packing.spread(packed).sum().backward()
+    tokens.spread(packed).sum().backward()
     assert packed.grad[0, :, 0].tolist() == [1024] + [1] * 1024
 
 
@@ -143,14 +195,14 @@ def test_tokens_are_one_exactly_when_their_starts_are_equal():
     chance = random.Random(0)
     for _ in range(50):
         rows = [chance.choices("ab", k=chance.randint(1, 6)) for _ in range(chance.randint(1, 6))]
-        packing = Packing.of(rows, share=True, device=torch.device("cpu"))
+        tokens = Packing.of(rows, share=True, device=torch.device("cpu"))
         found = {
-            ("".join(row[: end + 1]), int(packing.sources[i, end]))
+            ("".join(row[: end + 1]), int(tokens.sources[i, end]))
             for i, row in enumerate(rows)
             for end in range(len(row))
         }
-        assert len(found) == len(dict(found)) == len({source for _, source in found}) == len(packing.firsts)
-        assert packing.pack(packing.sources)[0].tolist() == list(range(len(found)))
+        assert len(found) == len(dict(found)) == len({source for _, source in found}) == len(tokens.firsts)
+        assert tokens.pack(tokens.sources)[0].tolist() == list(range(len(found)))
 
 
 def test_two_threads_in_one_model_each_get_their_own_packing(backbone_of):

@@ -20,10 +20,7 @@ def take_over(model: Any, *, short: bool) -> bool:
 
     `short` is for bfloat16 on a CPU, where that kernel's backward pass over short items is slow.
     """
-    name, attend = ("vlmtune_short", _attend_short) if short else ("vlmtune", AttentionInterface()["sdpa"])
-    AttentionInterface.register(name, partial(_attend_packed, attend))
-    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
-    text = model.config.get_text_config()
+    name, text = "vlmtune_short" if short else "vlmtune", model.config.get_text_config()
     if model.is_backend_compatible() and _implementation(text) in ("sdpa", "vlmtune"):
         model.set_attn_implementation(name if text is model.config else {"text_config": name})
     return _implementation(text) == name
@@ -76,3 +73,9 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor |
         scores = scores + torch.where(allowed, 0.0, torch.finfo(torch.float32).min)
     weights = scores.softmax(-1).to(value.dtype).view(items, key.shape[1], -1, length)
     return (weights @ value).reshape(items, heads, length, -1).transpose(1, 2).contiguous()
+
+
+# On import, so that a process that unpickles a model knows them too.
+for _name, _attend in {"vlmtune": AttentionInterface()["sdpa"], "vlmtune_short": _attend_short}.items():
+    AttentionInterface.register(_name, partial(_attend_packed, _attend))
+    AttentionMaskInterface.register(_name, AttentionMaskInterface()["sdpa"])

@@ -32,7 +32,9 @@ def layers_of(model: nn.Module, profile: Profile) -> list[Any]:
     if not profile.language_layers or profile.hooks:
         return []
     owner = type(model.get_submodule(profile.language_layers.rpartition(".")[0]))
-    is_known = owner.__name__ in MODELS and owner.__module__.startswith("transformers.models.")
+    is_known = owner.__name__ in MODELS and all(
+        each.__module__.startswith("transformers.models.") for each in (owner, type(model))
+    )
     return list(model.get_submodule(profile.language_layers).children()) if is_known else []
 
 
@@ -58,12 +60,12 @@ def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
 
 
 class _RmsNorm(torch.autograd.Function):
-    """weight · x / √(mean x² + ε) for a frozen weight. It works in float32, and rounds where the plain formula does."""
+    """weight · x / √(mean x² + ε) for a frozen weight. Its output has the very bits of the plain formula's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         exact = x.float()
-        scale = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        scale = exact.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return (exact * scale).to(x.dtype).mul_(weight)
 

@@ -50,6 +50,11 @@ class Packing:
         """(items or 1, tokens, …) to (1, packed tokens, …)."""
         return padded.expand(*self.sources.shape, *padded.shape[2:]).flatten(0, 1).index_select(0, self.firsts)[None]
 
+    def loses_nothing_of(self, padded: Tensor) -> bool:
+        """Whether the places that are one token hold the very same values."""
+        flat = padded.detach().expand(*self.sources.shape, *padded.shape[2:]).flatten(0, 1)
+        return torch.equal(flat[self.repeats], flat[self.firsts[self.sources.flatten()[self.repeats]]])
+
     def spread(self, packed: Tensor) -> Tensor:
         """(1, packed tokens, …) to (items, tokens, …)."""
         return _Spread.apply(packed.squeeze(0), self).unflatten(0, self.sources.shape)
@@ -110,9 +115,12 @@ def _pack(
     if (now := _PASS.get()) is None:
         return args, kwargs
     hidden, *rest = args
-    if layer is layers[0]:
+    if layer is layers[0] and hidden.shape[:2] == (len(now.rows), max(map(len, now.rows))):
         share = _looks_back_only(layer, kwargs) and not any(map(_drops, layers))
         packing = Packing.of(now.rows, share=share, device=hidden.device)
+        # A model may put anything in a token's place, so equal ids are only a guess.
+        if share and not all(map(packing.loses_nothing_of, (hidden, *kwargs["position_embeddings"]))):
+            packing = Packing.of(now.rows, share=False, device=hidden.device)
         whole = packing.sources.numel()
         if whole - len(packing.firsts) > _LEAST_SAVING * (whole + now.cost):
             now.extra[KEYWORD], hidden = packing, packing.pack(hidden)

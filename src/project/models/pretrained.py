@@ -73,7 +73,9 @@ def load_processor(source: Source, profile: Profile, collator: CollatorSettings,
 
 def _with_weights(source: Source, profile: Profile, **options: Any) -> Any:
     auto = _auto(profile.kind)
-    model, report = _from_pretrained(auto, source, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+    # Kernels from the Hub are code that no test of ours has run, and `train()` would put them over our own layers.
+    options |= {"use_kernels": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = _from_pretrained(auto, source, **options)
     absent = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     if needed := [name for name in absent if not name.startswith(_UNUSED)]:
         raise UserError(

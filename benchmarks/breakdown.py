@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 _PRODUCTS = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
 """The place of the first factor among each one's inputs."""
-_ATTENTION = ("scaled_dot_product", "bmm", "_softmax")
+_ATTENTION = ("scaled_dot_product", "bmm", "::_softmax", "::_safe_softmax")
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def profiled(is_wanted: bool) -> Iterator[dict[str, float]]:
         yield found
     for events in profiler.key_averages(group_by_input_shape=True):
         kind, operations = _classify(events)
-        found[kind] += events.self_cpu_time_total / 1e6
+        found[f"{kind}_seconds"] += events.self_cpu_time_total / 1e6
         found["model_gflop"] += events.count * operations / 1e9
 
 

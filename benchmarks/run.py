@@ -115,6 +115,7 @@ def compare(work: Work, repeats: int) -> dict[str, Any]:
         "check": agreed,
         "work": asdict(work),
         "dtype": DTYPE,
+        "measured": time.strftime("%Y-%m-%d %H:%M"),
         "matrix_gflops": rate / 1e9,
     }
     for name, runs in zip(("ours", "peer"), zip(*pairs, strict=True), strict=True):
@@ -131,7 +132,10 @@ def grow(small: Work, changes: dict[str, int]) -> dict[str, list[float]]:
 def break_down(work: Work) -> dict[str, dict[str, float]]:
     sides = {name: run(side, work, profile=True) for name, side in (("ours", "ours"), ("peer", "peers"))}
     return {
-        name: {key: round(value, 1) for key, value in sorted((side["breakdown"] | {"all": side["seconds"]}).items())}
+        name: {
+            key: round(value, 1)
+            for key, value in sorted((side["breakdown"] | {"all_seconds": side["seconds"]}).items())
+        }
         for name, side in sides.items()
     }
 
@@ -156,7 +160,10 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.growth and options.only:
         parser.error("--growth has rows of its own, so it takes no --only")
-    results = json.loads(options.json.read_text() or "{}") if options.json and options.json.exists() else {}
+    try:
+        results = json.loads(options.json.read_text() or "{}") if options.json and options.json.exists() else {}
+    except (OSError, ValueError) as error:
+        parser.error(f"{options.json} is not a file of earlier figures ({error}). Name a new file.")
     quiet.configure_environment()
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # as the peers have it
     for name in GROWTH if options.growth else options.only or WORKS:

@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList, SuppressTokensLogitsProcessor
 
 from project.data.grouping import by_length
 from project.errors import UserError
-from project.models import attention, fused_lora
+from project.models import attention, fused_lora, products
 from project.models.embedder import embed
 from project.models.sampling import check_head, complete, head_of, predicting_states
 from tests import tiny
@@ -45,6 +45,34 @@ def test_fused_lora_gives_the_outputs_and_gradients_of_pefts_layers(backbone_of,
         fused = run()
     monkeypatch.setattr(fused_lora, "fuse", lambda model: None)
     assert_close(fused, run(), tolerance)
+
+
+@pytest.mark.parametrize("shape", [(8,), (1, 8), (6, 8), (16, 1, 8), (2, 3, 4, 8), (49, 8), (0, 8)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_exchanged_factors_give_the_outputs_and_gradients_of_a_linear_layer(monkeypatch, shape, has_bias):
+    monkeypatch.setattr(products, "_FEW", range(6, 49))
+    torch.manual_seed(0)
+    layer, x, weights = torch.nn.Linear(8, 5, has_bias), torch.randn(shape, requires_grad=True), torch.randn(5)
+
+    def run():
+        output = layer(x)
+        assert output.is_contiguous()
+        return output, torch.autograd.grad((output.square() * weights).sum(), [x, *layer.parameters()])
+
+    expected = run()
+    products.take_over(layer)
+    torch.testing.assert_close(run(), expected)
+
+
+def test_rollouts_with_exchanged_factors_are_those_of_plain_products(backbone_of, monkeypatch):
+    def run(few):
+        monkeypatch.setattr(products, "_FEW", few)
+        return complete(backbone, prepared(backbone) * 2, 8, 1.0, range(10))
+
+    backbone = add_lora(backbone_of())
+    expected = run(range(0))
+    monkeypatch.setattr(torch.nn.functional, "linear", None)
+    assert run(range(10**6)) == expected
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "open_clip"])

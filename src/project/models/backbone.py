@@ -22,7 +22,18 @@ from project.data.images import Picture
 from project.data.prepared import Prepared, stack
 from project.data.rows import digest_of
 from project.errors import UserError
-from project.models import attention, fused_lora, llama_shaped, packing, pretrained, sizing, targets, vision, weights
+from project.models import (
+    attention,
+    fused_lora,
+    llama_shaped,
+    packing,
+    pretrained,
+    products,
+    sizing,
+    targets,
+    vision,
+    weights,
+)
 from project.models.anatomy import SEEING, Anatomy
 from project.models.routing import Routing
 from project.models.settings import LoraSettings, Profile, Quantization
@@ -73,14 +84,17 @@ class Backbone(nn.Module):
 
     def _load(self, settings: CollatorSettings, device: torch.device) -> tuple[Any, Collator]:
         model = pretrained.load_model(self.source, self.profile, self.dtype, self.quantization, device)
-        self._speed_up(model, short=device.type == "cpu" and self.dtype == torch.bfloat16)
+        self._speed_up(model, device)
         processor = pretrained.load_processor(self.source, self.profile, settings, model.config)
         limits = [_positions(model), settings.max_length]
         if not self.profile.generates:  # some encoders have positions that they keep for themselves
             limits.append(getattr(processor, "tokenizer", processor).model_max_length)
         return model, self._collator(processor, settings.model_copy(update={"max_length": min(filter(None, limits))}))
 
-    def _speed_up(self, model: Any, *, short: bool) -> None:
+    def _speed_up(self, model: Any, device: torch.device) -> None:
+        if device.type == "cpu" and self.dtype == torch.float32 and self.profile.generates:
+            products.take_over(model)
+        short = device.type == "cpu" and self.dtype == torch.bfloat16
         layers = llama_shaped.layers_of(model, self.profile)
         for layer in layers:
             llama_shaped.fuse(layer)

@@ -10,6 +10,8 @@ import torch
 from peft.tuners.lora import Linear
 from torch import Tensor, nn
 
+from project.models import products
+
 
 def fuse(model: nn.Module) -> None:
     """Only plain LoRA on a frozen `nn.Linear`. Any other layer keeps peft's forward pass."""
@@ -37,13 +39,13 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
         a, b, ctx.scale = a.to(x.dtype), b.to(x.dtype), scale
-        low = x @ a.T
+        low = products.linear(x, a)
         ctx.save_for_backward(x, weight, a, b, low)
-        return nn.functional.linear(x, weight, bias).addmm_(low, b.T, alpha=scale)
+        return products.linear(x, weight, bias).addmm_(low, b.T, alpha=scale)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, a, b, low), (gradient,) = ctx.saved_tensors, gradients
-        of_low = (gradient @ b.T.contiguous().T).mul_(ctx.scale)
+        of_low = (gradient @ b.T.contiguous().T).mul_(ctx.scale)  # so narrow a factor is faster stored by columns
         of_x = (gradient @ weight).addmm_(of_low, a) if ctx.needs_input_grad[0] else None
         return of_x, None, None, of_low.T @ x, (low.T @ gradient).mul_(ctx.scale).T, None

@@ -152,5 +152,8 @@ class _Picker:
         scores[:, self._banned] = scores[:, self._vocabulary :] = -torch.inf
         if not self._temperature:
             return scores.argmax(1)
-        noise = torch.stack([torch.empty_like(scores[0]).exponential_(generator=self._generators[row]) for row in rows])
-        return (scores / self._temperature - noise.clamp(min=torch.finfo(noise.dtype).tiny).log()).argmax(1)
+        uniform = scores.new_empty(scores.shape, dtype=torch.float64)  # float32 could never draw the rarest tokens
+        for draws, row in zip(uniform, rows, strict=True):
+            draws.uniform_(generator=self._generators[row])
+        noise = uniform.neg_().add_(1).log_().float().neg_()  # Exp(1), in half the time that `exponential_` takes
+        return (scores / self._temperature - noise.clamp_(min=torch.finfo(noise.dtype).tiny).log_()).argmax(1)

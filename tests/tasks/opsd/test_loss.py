@@ -33,8 +33,10 @@ class Pair(nn.Module):
         return {name: weight.grad for name, weight in self.named_parameters() if weight.grad is not None}
 
 
+@pytest.mark.parametrize("block", [2, 100])
 @pytest.mark.parametrize("size", [None, 1, 3, 100])
-def test_any_chunk_size_gives_the_totals_and_gradients_of_one_dense_pass(size):
+def test_any_chunk_size_gives_the_totals_and_gradients_of_one_dense_pass(monkeypatch, size, block):
+    monkeypatch.setattr(loss, "_LOGITS_IN_CACHE", block * VOCAB)
     chunked, dense = Pair(), Pair()
     totals = chunked.run(Divergence(temperature=2), scale=lambda total: total / 5, positions_per_chunk=size)
     student, teacher = (torch.distributions.Categorical(logits=side.double() / 2) for side in dense.logits())
@@ -46,9 +48,10 @@ def test_any_chunk_size_gives_the_totals_and_gradients_of_one_dense_pass(size):
     assert_close(chunked.gradients(), dense.gradients())
 
 
-def test_each_chunk_is_scored_on_its_own_tokens():
+def test_each_chunk_is_scored_on_its_own_tokens(monkeypatch):
+    monkeypatch.setattr(loss, "_LOGITS_IN_CACHE", 2 * VOCAB)
     pair, divergence = Pair(), Divergence(1, estimator="sampled")
-    assert_close(pair.run(divergence, positions_per_chunk=2).losses, divergence(*pair.logits(), pair.tokens))
+    assert_close(pair.run(divergence, positions_per_chunk=3).losses, divergence(*pair.logits(), pair.tokens))
 
 
 def test_the_model_gets_one_backward_pass():

@@ -9,6 +9,8 @@ from torch import Tensor
 from project.tasks.opsd.divergence import Divergence
 
 LOGITS_PER_CHUNK = 2**23
+_LOGITS_IN_CACHE = 2**20
+"""The divergence goes over its inputs dozens of times, so a CPU gives it blocks of a chunk that stay in its cache."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,14 @@ def backward_in_chunks(
         logits = head(states)
         with torch.no_grad():
             teacher_logits = teacher_head(teacher_hidden[chunk])
-        chunk_losses = divergence(logits, teacher_logits, tokens[chunk])
+        block = max(1, _LOGITS_IN_CACHE // logits.shape[-1]) if logits.is_cpu else size
+        blocks = [each.split(block) for each in (logits, teacher_logits, tokens[chunk])]
+        chunk_losses = torch.cat(list(map(divergence, *blocks)))
         if chunk_losses.requires_grad:
             scale(chunk_losses.sum()).backward()
         if states.grad is not None:
             gradients.append(states.grad)
-        losses[chunk], entropies[chunk] = chunk_losses.detach(), divergence.entropy(logits)
+        losses[chunk], entropies[chunk] = chunk_losses.detach(), torch.cat(list(map(divergence.entropy, blocks[0])))
     if trains_model:
         hidden.backward(torch.cat(gradients))
     return Totals(losses.sum(), entropies.sum(), losses)

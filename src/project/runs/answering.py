@@ -10,7 +10,7 @@ from project import folders, terminal
 from project.data.entries import read_prompts, refuse_columns
 from project.data.settings import AbsolutePath, InputSettings
 from project.runs.using import ModelCommand, check_output
-from project.tasks.opsd.answers import extract
+from project.tasks.opsd.picking import extract
 
 _ADDED = ("completion", "prediction")
 

@@ -1,37 +1,28 @@
-"""Scoring a generated answer, and auditing text for what it gives away.
+"""Whether a generated answer is right.
 
 Finding the gold somewhere in a completion would reward listing every option. So one answer is picked without looking
 at the gold, and it counts only if it is the gold, or a sentence of a known shape that asserts it. All else is wrong.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import accumulate, pairwise
 
-from project.tasks.opsd.normalise import Words, clauses, number, words
+from project.tasks.opsd.normalise import Words, clauses, contains, number, windows, word_set, words
+from project.tasks.opsd.picking import FILLER, LINKS, Reading, gold_words, read
 
 RELAXED_TOLERANCE = Decimal("0.05")
 
 
-def _set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_LINKS = _set("is are was were be has have had equals = shows contains says reads see 是 为 為 有 は")
 # What may stand between the link and the answer.
-_LEAD_INS = _set(
+_LEAD_INS = word_set(
     "color colour colored coloured in on at of to equal total option choice letter number called "
     "exactly clearly about approximately around ~ ≈"
 )
-# Words that never are an answer of their own, when they stand beside one.
-_FILLER = _LINKS | _set(
-    "the a an it this that there they i we of in on at to for by with than here total all color colour colored "
-    "coloured one bar bars line image picture photo chart graph figure shown answer correct option explanation 的 で す"
-)
-_NEGATIONS = _set("not no never neither nor none nothing without except wrong incorrect false 不 没 沒 非 无 無")
-_JOINS = _set("and but also & 和 与 と")
+_NEGATIONS = word_set("not no never neither nor none nothing without except wrong incorrect false 不 没 沒 非 无 無")
+_JOINS = word_set("and but also & 和 与 と")
 _DOUBT = re.compile(
     r"(?<!\S)(?:or|either|maybe|perhaps|possibly|probably|likely|unlikely|might|may|could|guess|if|unless|whether|doubt"
     r"|unsure|unclear|uncertain|actually|wait|instead|sorry|no idea|not (?:sure|certain|know|tell|think)"
@@ -43,60 +34,30 @@ _SECOND_THOUGHT = re.compile(
     r"|\b(?:guess|doubt|unsure|unclear|uncertain|no idea|not (?:sure|certain|know|tell)|be (?:wrong|mistaken))\b"
     r"|或|可 能|也 许|大 概|还 是|か も|多 分|ま せ ん|な い"
 )
-_COLOURS = _set(
+_COLOURS = word_set(
     "red orange yellow green blue purple violet pink brown black white grey gray cyan magenta teal gold silver beige"
 )
 # After a number, these change its value, where other words only name its unit.
-_MULTIPLIERS = _set(
+_MULTIPLIERS = word_set(
     "hundred thousand million billion trillion k m b bn mn dozen half halves thirds quarters fourths fifths tenths "
     "squared cubed pi π plus minus point 十 百 千 万 亿"
 )
-_VERDICTS = _set("yes no true false")
+_VERDICTS = word_set("yes no true false")
 
-_MARKER = re.compile(
-    r"(?:\banswer[*_ ]*[:：]|\banswer is\b(?! an?\s*$)[*_ ]*:?|^#+ *(?:final )?answer *$|答案(?:[是为][:：]?|[:：]))"
-    r"[*_]*\s*(?=[^\s*_]|[*_]+[^\s*_])",
-    re.IGNORECASE | re.MULTILINE,
-)
-_BOX = re.compile(r"\\boxed\s*\{")
-_SENTENCE_END = re.compile(
-    r"(?<=[.!?])(?<!\b(?:St|Mr|Ms|Dr|Mt|vs)\.)(?<!\bMrs\.)(?<!\.[A-Za-z]\.)(?<!^[A-J]\.)\s+"
-    r"|(?<=[。！？])|(?<![:\s])\s*\n\s*"
-)
-_PREAMBLE = re.compile(
-    r"(?i)(?:let\b|sure\b|okay\b|to (?:find|answer|determine)\b|th\w+ (?:bar )?(?:chart|graph) shows)"
-)
-_SCENE = re.compile(r"(?i)looking at\b|th\w+ (?:image|picture|photo|figure) (?:shows|depicts|displays|contains|is)\b")
-_NUMBERING = re.compile(r"^\s*1[.)] +(?=\S)")
-_CONCLUSION = re.compile(r"(?i)(?:^|, )(?:so|therefore|thus|hence),? ")
 _REASON = re.compile(r"(?i),? (?:because|since)\b|, (?:which|as|with)\b")
 _CHOICE = re.compile(r"(?<![\w.])\(?([A-J])[).:]\**(?:\s+|$)")
-_CITATION = re.compile(
-    r"\breference (?:answer|solution|reasoning)\b|\bground[- ]truth\b|\bprivileged (?:context|information)\b"
-    r"|\b(?:according to|based on|stated in) the (?:provided |given )?reference\b(?! (?:line|point|frame|number))"
-    r"|\bthe reference (?:says|states|gives)\b|\b(?:provided|given) (?:solution|reasoning)\b"
-    r"|\b(?:the|this|your|provided|given) hints?\b(?! of)|\bhint:|\bvisual (?:facts?|hints?)\b|\bthe close[- ]?up\b"
-    r"|\b(?:cropped|zoomed(?:[- ]in)?) (?:image|region|view|area|picture)\b|\b(?:second|2nd) (?:image|picture)\b"
-    r"|\b(?:in|from) the crop\b(?=\s*(?:[,.]|$))|\bthe crop shows\b|\bevidence (?:region|crop)\b",
-    re.IGNORECASE,
-)
 
 
 class Rivals:
     """A split's gold answers, indexed once, so that a look-up doesn't depend on how many there are."""
 
     def __init__(self, answers: Iterable[str] = ()) -> None:
-        self._golds = {gold for answer in answers if not _FILLER.issuperset(gold := _gold(answer))}
+        self._golds = {gold for answer in answers if not FILLER.issuperset(gold := gold_words(answer))}
         self._lengths = {len(gold) for gold in self._golds}
 
     def named_in(self, text: Words) -> set[Words]:
         """The gold answers that occur in `text`."""
-        return {part for length in self._lengths for _, part in _windows(text, length) if part in self._golds}
-
-
-def extract(completion: str, question: str = "") -> str:
-    """The one answer that a completion gives: what the last `Answer:` or `\\boxed{}` holds, or else one sentence."""
-    return _read(completion, words(question)).answer
+        return {part for length in self._lengths for _, part in windows(text, length) if part in self._golds}
 
 
 def is_right(
@@ -112,93 +73,14 @@ def is_right(
     `relaxed` allows a number to be 5% off. `rivals` are the split's gold answers, this row's among them or not: naming
     another beside the gold is a hedge, unless the question names it too. Build `Rivals` once to score many rows.
     """
-    golds = [gold for answer in accepted if (gold := _gold(answer))]
+    golds = [gold for answer in accepted if (gold := gold_words(answer))]
     if completion.strip() in {answer.strip() for answer in accepted} - {""}:
         return True
     key = _Key(golds, relaxed, rivals if isinstance(rivals, Rivals) else Rivals(rivals), words(question))
     if words(completion) in golds and not completion.rstrip().endswith("?"):
         return True
-    reading = _read(completion, key.question)
+    reading = read(completion, key.question)
     return not _backs_away(reading, key) and _states_gold(reading.answer, key)
-
-
-def mentions(text: str, answer: str) -> bool:
-    """Whether `text` holds the answer as whole words, in any spelling: "1" is in "one bar", but not in "1.5"."""
-    return _contains(words(text), _gold(answer))
-
-
-def cites_reference(completion: str) -> bool:
-    """Whether a completion refers to something that only the teacher is shown."""
-    return _CITATION.search(completion) is not None
-
-
-# Picking the answer
-
-
-@dataclass(frozen=True)
-class _Reading:
-    """A completion's answer, and the text around it that could take it back."""
-
-    answer: str
-    frame: str = ""  # the rest of the clause that holds the marker
-    later: tuple[str, ...] = ()  # the sentences after the answer
-    marked: bool = False
-
-
-def _read(completion: str, question: Words = ()) -> _Reading:
-    markers, boxes = list(_MARKER.finditer(completion)), list(_boxes(completion))
-    if boxes and (not markers or boxes[-1][1] > markers[-1].end()):
-        return _read_box(completion, boxes)
-    if markers:
-        answer, *later = _sentences(completion[markers[-1].end() :])
-        frame = _last_clause(completion[: markers[-1].start()])
-        return _Reading(_bare(answer), frame, tuple(later[:1]), marked=True)
-    sentences = _sentences(_NUMBERING.sub("", completion))
-    conclusions = [n for n, sentence in enumerate(sentences) if _CONCLUSION.search(sentence)]
-    plain = [n for n, sentence in enumerate(sentences) if not _PREAMBLE.match(sentence)]
-    chosen = (conclusions[-1:] or plain or [0])[0]
-    if not conclusions and _SCENE.match(sentences[chosen]):  # it may only set the scene for the one that answers
-        chosen = max(plain, key=lambda n: len((set(question) - _FILLER) & set(words(sentences[n]))), default=chosen)
-    return _Reading(_bare(_CONCLUSION.split(sentences[chosen])[-1]), later=tuple(sentences[chosen + 1 :]))
-
-
-def _read_box(completion: str, boxes: list[tuple[int, int, str]]) -> _Reading:
-    """The last box. Different boxes in its sentence are a list, and are read as one."""
-    start, end, _ = boxes[-1]
-    listed = [content for box, _, content in boxes if not _SENTENCE_END.search(completion, box, start)]
-    after, *later = _SENTENCE_END.split(completion[end - 1 :])
-    frame = f"{_last_clause(completion[:start])} {after[1:]}"
-    next_items = re.findall(r"^\}[$\s]*(?:,|and\b)(.+)", after)
-    return _Reading(", ".join(dict.fromkeys(listed)), frame, (*next_items, *later[:1]), marked=True)
-
-
-def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
-    """The start, end and content of each `\\boxed{}` that is closed."""
-    for box in _BOX.finditer(text):
-        depths = accumulate((char == "{") - (char == "}") for char in text[box.end() :])
-        close = next((n for n, depth in enumerate(depths, box.end()) if depth < 0), None)
-        if close is not None:
-            yield box.start(), close + 1, text[box.end() : close].strip()
-
-
-def _sentences(text: str) -> list[str]:
-    return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence] or [""]
-
-
-def _last_clause(text: str) -> str:
-    return re.split(r"[.!?,;]\s|[\n。，]", text)[-1]
-
-
-def _bare(sentence: str) -> str:
-    return sentence.lstrip("*_` \n").rstrip("*_`.。! \n")
-
-
-def _gold(answer: str) -> Words:
-    reading = _read(answer) if _MARKER.search(answer) or _BOX.search(answer) else _Reading(answer)
-    return words(reading.answer)
-
-
-# Judging it
 
 
 @dataclass(frozen=True)
@@ -215,16 +97,16 @@ class _Key:
 
     def has_rival(self, text: Words) -> bool:
         return any(
-            not self.accepts(rival) and not any(_contains(known, rival) for known in [self.question, *self.golds])
+            not self.accepts(rival) and not any(contains(known, rival) for known in [self.question, *self.golds])
             for rival in self.rivals.named_in(text)
         )
 
     def is_familiar(self, text: Words) -> bool:
         """Whether `text` adds nothing to the question."""
-        return all(word in _FILLER or word in self.question for word in text)
+        return all(word in FILLER or word in self.question for word in text)
 
 
-def _backs_away(reading: _Reading, key: _Key) -> bool:
+def _backs_away(reading: Reading, key: _Key) -> bool:
     """Whether the text around the answer doubts it, denies it or offers another."""
     frame = words(reading.frame)
     if "?" in reading.answer + reading.frame or "？" in reading.answer or _doubts(frame) or _NEGATIONS & set(frame):
@@ -241,8 +123,8 @@ def _retracts(sentence: str, key: _Key) -> bool:
     said = words(sentence)
     if not said or re.fullmatch(r"The \w+", sentence):  # only the start of one that was cut off
         return False
-    is_item = (len(said) == 1 and said[0] not in _FILLER) or _CHOICE.match(sentence) is not None
-    denies = any(_contains(said, gold) and _NEGATIONS & (set(said) - set(gold)) for gold in key.golds)
+    is_item = (len(said) == 1 and said[0] not in FILLER) or _CHOICE.match(sentence) is not None
+    denies = any(contains(said, gold) and _NEGATIONS & (set(said) - set(gold)) for gold in key.golds)
     wavers = _SECOND_THOUGHT.search(" ".join(said)) or (said[0] != "if" and _doubts(said) and key.has_rival(said))
     return is_item or denies or bool(wavers) or said[0] in _NEGATIONS | _JOINS
 
@@ -266,7 +148,7 @@ def _asserts_gold(claim: tuple[Words, ...], key: _Key) -> bool:
     said = tuple(word for clause in claim for word in clause)
     pauses = list(accumulate(map(len, claim[:-1])))
     for length in {len(gold) for gold in key.golds}:
-        for start, part in _windows(said, length):
+        for start, part in windows(said, length):
             before, after = said[:start], said[start + length :]
             if not key.accepts(part) or key.has_rival(before) or key.has_rival(after):
                 continue
@@ -274,11 +156,11 @@ def _asserts_gold(claim: tuple[Words, ...], key: _Key) -> bool:
                 return not _doubts(after) and not (_VERDICTS - set(part)) & set(after)
             # Any other clause must be an opening phrase ("In 2019, …"), not a statement or a list's next item.
             opening = said[: max((pause for pause in pauses if pause <= start), default=0)]
-            if any(pause >= start + length for pause in pauses) or _LINKS & set(opening):
+            if any(pause >= start + length for pause in pauses) or LINKS & set(opening):
                 continue
             if _leads_to_answer(before, key) and _follows_answer(part, after, key):
                 return True
-            if not after and not _contains(key.question, part) and _leads_by_verb(before, key):
+            if not after and not contains(key.question, part) and _leads_by_verb(before, key):
                 return True
             if not before and _is_predicate(part, after, key):
                 return True
@@ -289,19 +171,19 @@ def _leads_to_answer(before: Words, key: _Key) -> bool:
     """Whether `before` is nothing, or a subject and a link: "the tallest bar is"."""
     while before and before[-1] in _LEAD_INS:
         before = before[:-1]
-    return not before or (before[-1] in _LINKS and not _hedges(before, key))
+    return not before or (before[-1] in LINKS and not _hedges(before, key))
 
 
 def _leads_by_verb(before: Words, key: _Key) -> bool:
     """Whether `before` is a subject and the question's verb ("sales peaked in") or one of place ("is lying on")."""
     has_preposition = bool(before) and before[-1] in ("in", "on", "at", "by", "to", "from")
     *subject, verb = before[: len(before) - has_preposition] or ("",)
-    if not subject or _hedges(before, key) or verb in _FILLER:
+    if not subject or _hedges(before, key) or verb in FILLER:
         return False
     is_echo = any(
-        word not in _FILLER and len(word) > 3 and verb.startswith(word.removesuffix("e")) for word in key.question
+        word not in FILLER and len(word) > 3 and verb.startswith(word.removesuffix("e")) for word in key.question
     )
-    return is_echo or (has_preposition and subject[-1] in _LINKS and verb.endswith("ing"))
+    return is_echo or (has_preposition and subject[-1] in LINKS and verb.endswith("ing"))
 
 
 def _follows_answer(answer: Words, after: Words, key: _Key) -> bool:
@@ -310,24 +192,24 @@ def _follows_answer(answer: Words, after: Words, key: _Key) -> bool:
         return True
     if _hedges(after, key) or after[0] == "to" or number(after[0]) is not None:  # a range or a list
         return False
-    if _contains(key.question, answer):
+    if contains(key.question, answer):
         # The question offers the answer as an option, so its other words may be options, and its own an echo.
-        return _FILLER.issuperset(after) and not _LINKS & set(after[-2:])
+        return FILLER.issuperset(after) and not LINKS & set(after[-2:])
     has_unit = number(answer[-1]) is not None and after[0].isalpha() and after[0] not in _MULTIPLIERS
     has_noun = answer[-1] in _COLOURS and len(after) == 1 and after[0].isalpha() and after[0] not in _COLOURS
     has_noun &= bool({"color", "colour"} & set(key.question))
-    return after[-1] not in _LINKS and key.is_familiar(after[1:] if has_unit or has_noun else after)
+    return after[-1] not in LINKS and key.is_familiar(after[1:] if has_unit or has_noun else after)
 
 
 def _is_predicate(answer: Words, after: Words, key: _Key) -> bool:
     """Whether `after` says of the answer what was asked: "(bar) is the tallest"."""
-    link = next((n for n, word in enumerate(after[:2]) if word in _LINKS), None)
+    link = next((n for n, word in enumerate(after[:2]) if word in LINKS), None)
     if link is None or _hedges(after, key):
         return False
     noun, predicate = after[:link], after[link + 1 :]
-    if not (_FILLER.issuperset(noun) or _contains(key.question, answer + noun)):
+    if not (FILLER.issuperset(noun) or contains(key.question, answer + noun)):
         return False
-    says_something = not _FILLER.issuperset(predicate) or bool({"answer", "correct"} & set(predicate))
+    says_something = not FILLER.issuperset(predicate) or bool({"answer", "correct"} & set(predicate))
     return says_something and (not key.question or key.is_familiar(predicate))
 
 
@@ -347,11 +229,3 @@ def _is_near(said: Words, gold: Words) -> bool:
         return False
     value, target = number(said[0]), number(gold[0])
     return value is not None and target is not None and abs(value - target) <= RELAXED_TOLERANCE * abs(target)
-
-
-def _contains(text: Words, part: Words) -> bool:
-    return bool(part) and any(window == part for _, window in _windows(text, len(part)))
-
-
-def _windows(text: Words, length: int) -> Iterator[tuple[int, Words]]:
-    return ((start, text[start : start + length]) for start in range(len(text) - length + 1))

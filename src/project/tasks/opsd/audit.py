@@ -9,8 +9,8 @@ from project.data.privileged.context import Lesson
 from project.data.privileged.regions import CropSource
 from project.models.backbone import Backbone
 from project.models.sampling import Completion
-from project.tasks.opsd.answers import cites_reference, mentions
 from project.tasks.opsd.batches import View
+from project.tasks.opsd.leaks import cites_reference, mentions
 from project.tasks.tuner import Scores
 
 CURVES = tuple(

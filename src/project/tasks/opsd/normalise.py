@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from decimal import Decimal
 from functools import lru_cache
 
@@ -97,3 +98,15 @@ def _canonical(numeral: str) -> str:
     value = Decimal(numeral.replace(",", ""))
     digits = f"{value:f}" if value else "0"
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def contains(text: Words, part: Words) -> bool:
+    return bool(part) and any(window == part for _, window in windows(text, len(part)))
+
+
+def windows(text: Words, length: int) -> Iterator[tuple[int, Words]]:
+    return ((start, text[start : start + length]) for start in range(len(text) - length + 1))

@@ -18,10 +18,10 @@ from project.models.backbone import Backbone
 from project.models.sampling import Completion, complete
 from project.tasks import ranks
 from project.tasks.means import means_by_set
-from project.tasks.opsd.answers import extract
 from project.tasks.opsd.batches import View, Viewer
 from project.tasks.opsd.judge import Judge
 from project.tasks.opsd.memory import ChunkSize
+from project.tasks.opsd.picking import extract
 from project.tasks.tuner import Scores
 
 Outcome = dict[str, Any]

@@ -54,8 +54,7 @@ def _attend_short(
     is_plain = is_usual and (attention_mask is None or attention_mask.dtype == torch.bool)
     if not (is_plain and query.is_cpu and 1 < length == key.shape[2] <= _SHORT):
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
-    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    if attention_mask is None and is_causal:
+    if attention_mask is None and packing.is_causal(module, options):
         attention_mask = torch.ones(1, 1, length, length, dtype=torch.bool).tril()
     return plain_attention(query, key, value, attention_mask, options.get("scaling") or query.shape[-1] ** -0.5), None
 

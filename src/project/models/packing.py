@@ -32,6 +32,8 @@ class Packing:
     """For each packed token, its first place in the flattened batch."""
     repeats: Tensor
     """Every other place that is not padding."""
+    repeated: Tensor
+    """The packed token at each of those."""
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[Hashable]], *, share: bool, device: torch.device) -> "Packing":
@@ -43,21 +45,25 @@ class Packing:
             sources[index, : len(row)] = [node := tree.setdefault((node, token), len(tree)) for token in row]
         real = np.flatnonzero(sources >= 0)
         firsts = np.unique(sources.flat[real], return_index=True)[1]
-        places = sources.clip(min=0), real[firsts], np.delete(real, firsts)
+        repeats = np.delete(real, firsts)
+        places = sources.clip(min=0), real[firsts], repeats, sources.flat[repeats]
         return cls(*(torch.as_tensor(each, device=device) for each in places))
 
     def pack(self, padded: Tensor) -> Tensor:
         """(items or 1, tokens, …) to (1, packed tokens, …)."""
-        return padded.expand(*self.sources.shape, *padded.shape[2:]).flatten(0, 1).index_select(0, self.firsts)[None]
+        return self._by_place(padded).index_select(0, self.firsts)[None]
 
     def loses_nothing_of(self, padded: Tensor) -> bool:
         """Whether the places that are one token hold the very same values."""
-        flat = padded.detach().expand(*self.sources.shape, *padded.shape[2:]).flatten(0, 1)
-        return torch.equal(flat[self.repeats], flat[self.firsts[self.sources.flatten()[self.repeats]]])
+        flat = self._by_place(padded.detach())
+        return torch.equal(flat[self.repeats], flat[self.firsts[self.repeated]])
 
     def spread(self, packed: Tensor) -> Tensor:
         """(1, packed tokens, …) to (items, tokens, …)."""
         return _Spread.apply(packed.squeeze(0), self).unflatten(0, self.sources.shape)
+
+    def _by_place(self, padded: Tensor) -> Tensor:
+        return padded.expand(*self.sources.shape, *padded.shape[2:]).flatten(0, 1)
 
 
 class _Spread(torch.autograd.Function):
@@ -72,7 +78,7 @@ class _Spread(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         packing, (gradient,) = ctx.packing, gradients
         total, more = (gradient.index_select(0, places).float() for places in (packing.firsts, packing.repeats))
-        return total.index_add_(0, packing.sources.flatten()[packing.repeats], more).to(gradient.dtype), None
+        return total.index_add_(0, packing.repeated, more).to(gradient.dtype), None
 
 
 def tokens_of(item: Prepared, image_id: int | None) -> Sequence[Hashable]:
@@ -137,7 +143,12 @@ def _looks_back_only(layer: Any, kwargs: dict[str, Any]) -> bool:
     """Some embedders are these very layers with the causal mask taken off."""
     if (mask := kwargs["attention_mask"]) is not None:
         return mask.dtype == torch.bool and not mask.triu(1).any()
-    return layer.self_attn.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    return is_causal(layer.self_attn, kwargs)
+
+
+def is_causal(attention: Any, options: dict[str, Any]) -> bool:
+    """When there is no mask: as transformers decides it."""
+    return getattr(attention, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
 
 
 def _drops(layer: Any) -> bool:

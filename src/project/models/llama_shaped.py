@@ -31,11 +31,14 @@ def layers_of(model: nn.Module, profile: Profile) -> list[Any]:
     """Empty if the model is of another shape, or might be: a checkpoint's own code or a hook may do anything."""
     if not profile.language_layers or profile.hooks:
         return []
-    owner = type(model.get_submodule(profile.language_layers.rpartition(".")[0]))
+    modules = dict(model.named_modules())
+    if not isinstance(modules.get(profile.language_layers), nn.ModuleList):  # `Anatomy` says what is wrong
+        return []
+    owner = type(modules[profile.language_layers.rpartition(".")[0]])
     is_known = owner.__name__ in MODELS and all(
         each.__module__.startswith("transformers.models.") for each in (owner, type(model))
     )
-    return list(model.get_submodule(profile.language_layers).children()) if is_known else []
+    return list(modules[profile.language_layers].children()) if is_known else []
 
 
 def fuse(layer: Any) -> None:

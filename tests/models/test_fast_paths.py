@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList, SuppressTokensLogitsProcessor
 
 from project.data.grouping import by_length
 from project.errors import UserError
-from project.models import attention, fused_lora, products
+from project.models import attention, fused_lora, products, vision
 from project.models.embedder import embed
 from project.models.sampling import check_head, complete, head_of, predicting_states
 from tests import tiny
@@ -86,6 +86,20 @@ def test_short_attention_gives_the_outputs_and_gradients_of_torchs_kernel(backbo
     assert calls
     alone = [embed(each, prepared(each)[:1], "mean") for each in (short, plain)]  # with no padding, there is no mask
     assert relative_error(*alone) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl"])
+def test_a_vision_tower_stored_by_token_gives_the_same_outputs_and_gradients(backbone_of, monkeypatch, family):
+    def run():
+        backbone, layouts = add_lora(backbone_of(family), parts=["vision_tower"]), set()
+        last = backbone.model.get_submodule(backbone.profile.vision_layers)[-1]
+        last.register_forward_pre_hook(lambda _, inputs: layouts.add(inputs[0].is_contiguous()))
+        return outputs_and_gradient(backbone), layouts
+
+    actual, layouts = run()
+    monkeypatch.setattr(vision, "store_by_token", lambda layers: None)
+    assert_close(actual, run()[0])
+    assert layouts == {True}
 
 
 @pytest.mark.parametrize("family", GENERATORS)

@@ -72,6 +72,8 @@ class Backbone(nn.Module):
         self.model: Any
         self.model, self.collator = self._load(collator, device)
         self.anatomy = Anatomy(self.model, profile, source.path)
+        if profile.vision_layers:
+            vision.store_by_token(self.model.get_submodule(profile.vision_layers))
         is_watched = profile.moe and profile.moe.router_output
         self.routing = Routing(self.model, profile.moe, self.anatomy) if profile.moe and is_watched else None
         starts = (weight.data.flatten()[:_SAMPLE] for weight in self.model.parameters() if not weight.is_meta)
@@ -125,9 +127,11 @@ class Backbone(nn.Module):
     def pass_cost(self) -> int:
         """What one more pass costs, in padded tokens, which only a packed pass's attention has to work on.
 
-        A GPU takes as long over a few tokens as over thousands.
+        A GPU takes as long over a few tokens as over thousands, and bfloat16 speeds up the tokens but not the pass.
         """
-        return 4096 if self.device.type != "cpu" else 256 if self._packing_hooks else 64
+        if self.device.type != "cpu":
+            return 4096
+        return (1024 if self.dtype == torch.bfloat16 else 256) if self._packing_hooks else 64
 
     @property
     def takes_features(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from project.data.collator import Collator
@@ -66,6 +66,15 @@ def as_model_input(features: Sequence[Tensor], width: int) -> dict[str, Any]:
     if levels[1:]:
         output["deepstack_features"] = levels[1:]
     return {"image": output}
+
+
+def store_by_token(layers: nn.Module) -> None:
+    """A patch convolution leaves its output stored by channel, and every residual sum and norm after it keeps that."""
+    next(layers.children()).register_forward_pre_hook(_contiguous)
+
+
+def _contiguous(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(each.contiguous() if isinstance(each, Tensor) else each for each in args[:1]) + args[1:]
 
 
 def weights_digest(weights: Iterable[Tensor]) -> str:

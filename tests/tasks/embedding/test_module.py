@@ -88,6 +88,13 @@ def test_gradcache_gives_the_gradient_of_one_big_batch(backbone_of, family, chun
     assert max(sizes) == chunk_size
 
 
+def test_queries_and_positives_share_a_pass_unless_a_chunk_size_is_given(backbone_of):
+    backbone, rows = add_lora(backbone_of()), [Pair(A, B), Pair(C, D), Pair(E, F), Pair(G, S)]
+    whole, halves = (tuner_of(backbone, rows, chunk_size) for chunk_size in (None, 4))
+    assert [[len(chunk.items) for chunk in each.preparer()(rows).chunks] for each in (whole, halves)] == [[8], [4, 4]]
+    assert relative_error(step(whole, rows)[1], step(halves, rows)[1]) < 1e-5
+
+
 def test_gradcache_embeds_its_largest_chunk_once_and_holds_one_graph_at_a_time(backbone_of):
     tuner, events = tuner_of(add_lora(backbone_of()), chunk_size=3), []
 

@@ -48,7 +48,8 @@ class EmbeddingTuner(Tuner):
             self.train_too(_TEMPERATURE, self.temperature.log_scale)
 
     def preparer(self) -> Callable[[Sequence[Pair]], PairBatch]:
-        sizes = self.plan.rows_per_pass, self.backbone.pass_cost
+        # Without GradCache every pass keeps its graph, so there may as well be room for queries and positives in one.
+        sizes = self.plan.chunk_size or 2 * self.plan.rows_per_rank, self.backbone.pass_cost
         return _Preparer(self.backbone.collator, self.settings, self._positives, *sizes, ranks.share())
 
     def accumulate(self, batch: PairBatch) -> Tally:

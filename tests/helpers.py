@@ -5,6 +5,7 @@ from pathlib import Path
 
 import hydra
 import numpy as np
+import pytest
 import torch
 from mlflow import MlflowClient
 from omegaconf import OmegaConf
@@ -22,6 +23,11 @@ from project.settings import CONF
 
 SAMPLES = Path(__file__).parent / "samples"
 VISION_FAMILIES = ["qwen2_vl", "smolvlm"]
+
+
+def needs_gpus(count):
+    reason = f"needs {count} CUDA GPU(s), and torch sees {torch.cuda.device_count()}"
+    return [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < count, reason=reason)]
 
 
 def noise(seed, size=(56, 56)):

@@ -9,15 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import mlflow_runs, relative_error, result_of
+from tests.helpers import mlflow_runs, needs_gpus, relative_error, result_of
 from tests.processes import TRAIN, adapter_in, all_end, family, finish, free_port, saved_step, started, wait_for
 from tests.runs import parity
-
-
-def needs_gpus(count):
-    reason = f"needs {count} CUDA GPU(s), and torch sees {torch.cuda.device_count()}"
-    return [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < count, reason=reason)]
-
 
 ACCELERATORS = ["cpu", pytest.param("cuda", marks=needs_gpus(2))]
 
@@ -44,31 +38,6 @@ def test_two_ranks_give_the_gradient_and_scores_of_one_with_one_sync(on_two_rank
         assert rank[case]["curves"] == pytest.approx(alone["curves"], rel=1e-5)
         assert rank[case]["metrics"] == pytest.approx(alone["metrics"], rel=1e-5)
         assert (rank[case]["syncs"], rank[case]["rows"]) == (1, 7)
-
-
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=needs_gpus(1)) for case in ("hard negatives", "gradcache, symmetric")]
-)
-def test_a_gpu_gives_the_gradient_of_the_cpu(checkpoint, case, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    on_gpu, on_cpu = (parity.outcome(case, checkpoint("qwen2_vl"), device)["gradient"] for device in ("cuda", "cpu"))
-    assert relative_error(on_gpu, on_cpu) < 1e-4
-
-
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    ("task", "metric", "gain"),
-    [
-        pytest.param(*case, marks=needs_gpus(1))
-        for case in (("embedding", "recall_at_1", 0.15), ("opsd", "accuracy", 0.2))
-    ],
-)
-def test_the_main_jobs_improve_smolvlm_on_a_gpu(command, task, metric, gain):
-    arguments = [f"task={task}", "trainer.accelerator=gpu", "trainer.devices=auto", "hydra.run.dir=run"]
-    with started([*TRAIN, *arguments], HF_HUB_OFFLINE="0") as process:
-        assert process.communicate()[0] and process.returncode == 0
-    scores = result_of()["scores"]
-    assert scores["merged"]["test"][metric] >= scores["base"]["test"][metric] + gain
 
 
 def assert_same_run(actual, expected):

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from project.data.privileged.settings import PrivilegedProfile
 from project.data.questions import question_formats
 from project.data.settings import ReadSettings
 from project.data.splits import Splits, read_test
-from project.models import registry
+from project.models import hardware, registry
 from project.models.backbone import Backbone
 from project.models.settings import LoraSettings
 from project.models.source import find_source
@@ -49,12 +48,13 @@ def load(work: works.Work, dtype: torch.dtype) -> Backbone:
     backbone = Backbone(find_source(work.model, profile), profile, CollatorSettings(**collator | size), dtype)
     backbone.tune(LoraSettings(r=works.RANK, alpha=works.ALPHA))
     works.start_adapter(backbone.model, dropout=not work.is_check)
-    return backbone
+    return backbone.to(work.device)
 
 
 def build(work: works.Work, backbone: Backbone, file: Path) -> tuple[Tuner, Any]:
     optimizer = OptimizerSettings(lr=works.RATE, warmup_ratio=0)
-    plan = Plan(work.epochs * work.rows // work.batch, work.batch, work.chunk, optimizer=optimizer)
+    workers = hardware.count_workers(None, backbone.device)
+    plan = Plan(work.epochs * work.rows // work.batch, work.batch, work.chunk, workers, optimizer=optimizer)
     if not work.new_tokens:
         pairs = read_test(ReadSettings(path=file), PAIR_FORMATS).rows
         settings = EmbeddingSettings(temperature=works.TEMPERATURE, **backbone.profile.readout.model_dump())
@@ -86,17 +86,18 @@ if __name__ == "__main__":
     quiet.silence_libraries()
     backbone, steps = load(work, getattr(torch, dtype)), Steps()
     silent = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=[steps], **silent)
+    trainer = Trainer(accelerator=work.device, devices=1, max_epochs=1, callbacks=[steps], **silent)
     operations = Operations(work, backbone.model)
     with profiled(json.loads(sys.argv[5])["profile"]) as breakdown:
-        began = time.perf_counter()
+        began = works.now(work)
         tuner, rows = build(work, backbone, file)
         backbone.reuse_features(Path(scratch), 2**34)
         batches = Batches(rows, work.batch, 0, tuner.preparer())
-        trainer.fit(tuner, datamodule=DataModule(batches, range(tuner.plan.steps), 0))
-        seconds, start = time.perf_counter() - began, steps.curves[0]
+        trainer.fit(tuner, datamodule=DataModule(batches, range(tuner.plan.steps), tuner.plan.workers))
+        seconds, start = works.now(work) - began, steps.curves[0]
     lengths = [each["audit/completion_tokens"] for each in steps.curves if work.new_tokens]
     works.report(
+        work,
         seconds=seconds,
         loss=start["train/loss"],
         grad_norm=start["train/grad_norm"],

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,17 @@ from peft.helpers import disable_input_dtype_casting
 
 
 class Clock(transformers.TrainerCallback):
+    def __init__(self, work: works.Work) -> None:
+        self.work = work
+
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.began = time.perf_counter()
+        self.began = works.now(self.work)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.seconds = time.perf_counter() - self.began
+        self.seconds = works.now(self.work) - self.began
 
 
-def shared(work: works.Work, dtype: str, scratch: str) -> dict[str, Any]:
+def shared(work: works.Work, dtype: str, scratch: str, workers: int) -> dict[str, Any]:
     return {
         "output_dir": scratch,
         "per_device_train_batch_size": work.batch,
@@ -31,9 +33,11 @@ def shared(work: works.Work, dtype: str, scratch: str) -> dict[str, Any]:
         "learning_rate": works.RATE,
         "optim": "adamw_torch_fused",
         "bf16": dtype == "bfloat16",
-        "use_cpu": True,
+        "use_cpu": work.device == "cpu",
         "activation_checkpointing": False,
-        "dataloader_pin_memory": False,
+        "dataloader_pin_memory": work.device != "cpu",
+        "dataloader_num_workers": workers,
+        "dataloader_persistent_workers": workers > 0,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
@@ -53,18 +57,14 @@ def embedding(work: works.Work, rows: list[Any], loading: dict[str, Any], argume
     from sentence_transformers import SentenceTransformerTrainingArguments as Arguments
     from sentence_transformers.sentence_transformer import losses
 
-    model = SentenceTransformer(tuned["folder"] or work.model, device="cpu", model_kwargs=loading)
+    model = SentenceTransformer(tuned["folder"] or work.model, device=work.device, model_kwargs=loading)
     with_lora(model[0].model, work)
     query = "query_image" if work.data == "emoji" else "query_text"
     data = Dataset.from_dict({"anchor": [r[query] for r in rows], "positive": [r["positive_text"] for r in rows]})
     data = data.cast_column("anchor", Image()) if work.data == "emoji" else data
-    loss = losses.MultipleNegativesRankingLoss(model, scale=1 / works.TEMPERATURE)
-    if work.chunk:
-        loss = losses.CachedMultipleNegativesRankingLoss(model, scale=1 / works.TEMPERATURE, mini_batch_size=work.chunk)
-    elif tokens := tuned.get("tokens_per_pass"):
-        loss = losses.CachedMultipleNegativesRankingLoss(
-            model, scale=1 / works.TEMPERATURE, mini_batch_num_tokens=tokens
-        )
+    passes = {"mini_batch_size": work.chunk} if work.chunk else tuned.get("passes", {})
+    kind = losses.CachedMultipleNegativesRankingLoss if passes else losses.MultipleNegativesRankingLoss
+    loss = kind(model, scale=1 / works.TEMPERATURE, **passes)
     prompts = {"anchor": model.prompts["query"], "positive": model.prompts["document"]}
     return SentenceTransformerTrainer(model, Arguments(**arguments, prompts=prompts), data, loss=loss)
 
@@ -102,14 +102,15 @@ if __name__ == "__main__":
     tuned = json.loads(sys.argv[5])
     rows = [json.loads(line) for line in file.read_text().splitlines()]
     loading = {"dtype": getattr(torch, dtype), "attn_implementation": tuned["attention"]}
-    trainer = (distillation if work.new_tokens else embedding)(work, rows, loading, shared(work, dtype, scratch), tuned)
+    arguments = shared(work, dtype, scratch, tuned.get("workers", 0))
+    trainer = (distillation if work.new_tokens else embedding)(work, rows, loading, arguments, tuned)
     if work.new_tokens:
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         stops = trainer.eos_token_ids = [tokenizer.convert_tokens_to_ids(works.NEVER_SAID)]
         trainer.generation_config.eos_token_id = trainer.generation_kwargs["eos_token_id"] = stops
-    trainer.add_callback(clock := Clock())
+    trainer.add_callback(clock := Clock(work))
     if work.new_tokens and dtype == "bfloat16":  # trl generates outside autocast, where the adapter runs in float32
-        trainer.model.generate = torch.autocast("cpu", torch.bfloat16)(trainer.model.generate)
+        trainer.model.generate = torch.autocast(work.device, torch.bfloat16)(trainer.model.generate)
     # Autocast would only undo peft's cast to float32.
     with disable_input_dtype_casting(trainer.model), profiled(tuned["profile"]) as breakdown:
         trainer.train()
@@ -117,6 +118,7 @@ if __name__ == "__main__":
     assert len(steps) == work.epochs * work.rows // work.batch
     lengths = [entry["completions/mean_length"] for entry in steps if work.new_tokens]
     works.report(
+        work,
         seconds=clock.seconds,
         loss=steps[0]["loss"],
         grad_norm=steps[0]["grad_norm"],

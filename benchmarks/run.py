@@ -1,6 +1,6 @@
-"""Training speed and memory against sentence-transformers and trl, on the CPU. It needs Linux and the `bench` extra.
+"""Training speed and memory against sentence-transformers and trl. It needs Linux and the `bench` extra.
 
-    python benchmarks/run.py --json FILE [--only NAME]
+    python benchmarks/run.py --json FILE [--only NAME] [--device cuda]
     python benchmarks/run.py --profile [--only NAME]
     python benchmarks/run.py --growth
 
@@ -29,7 +29,6 @@ from works import WORKS, Work
 from project.models import hardware
 from project.runs import quiet
 
-DTYPE = hardware.dtype_name(hardware.fastest_dtype(torch.device("cpu")))
 SCRATCH = TemporaryDirectory(prefix="vlmtune-bench-")
 _EAGER_TEXT = {"attention": {"text_config": "eager", "vision_config": "sdpa"}}
 PEER_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
@@ -41,18 +40,28 @@ PEER_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "float32": {
         "emoji": _EAGER_TEXT,
-        "texts": {"attention": "sdpa", "tokens_per_pass": 128},
+        "texts": {"attention": "sdpa", "passes": {"mini_batch_num_tokens": 128}},
+        "sums": {"attention": "sdpa"},
+        "charts": {"attention": "sdpa"},
+    },
+    "cuda": {
+        "emoji": {"attention": "sdpa", "workers": 4},
+        "texts": {"attention": "sdpa", "workers": 4},
         "sums": {"attention": "sdpa"},
         "charts": {"attention": "sdpa"},
     },
 }
-"""The fastest that we found, for each number format and kind of data."""
+"""For each kind of data. On a CPU, the fastest that we found in each number format. Those for a GPU are not tuned."""
 TARGETS = dict(zip(WORKS, (2.5, 2.5, 1.2, 1.2, 1.5, 2), strict=True))
 GROWTH = {
     "rows": (replace(WORKS["embedding_text"], rows=64), {"rows": 640}),
     "batch, in chunks of 16": (replace(WORKS["embedding_text"], chunk=16), {"batch": 320}),
     "completion length": (replace(WORKS["opsd_text"], rows=8, batch=8), {"new_tokens": 320}),
 }
+
+
+def dtype_on(device: str) -> str:
+    return hardware.dtype_name(hardware.fastest_dtype(torch.device(device)))
 
 
 def python(*arguments: object) -> str:
@@ -70,9 +79,10 @@ def sized_smolvlm() -> str:
 
 
 def run(side: str, work: Work, *, profile: bool = False) -> dict[str, Any]:
-    file, dtype = works.write_rows(work, Path(SCRATCH.name)), "float32" if work.is_check else DTYPE
+    file, dtype = works.write_rows(work, Path(SCRATCH.name)), "float32" if work.is_check else dtype_on(work.device)
     folder = sized_smolvlm() if side == "peers" and work.model == works.SMOLVLM else None
-    settings = json.dumps(PEER_SETTINGS[DTYPE][work.data] | {"folder": folder, "profile": profile})
+    tuned = PEER_SETTINGS[dtype_on("cpu") if work.device == "cpu" else work.device][work.data]
+    settings = json.dumps(tuned | {"folder": folder, "profile": profile})
     with TemporaryDirectory(dir=SCRATCH.name) as scratch:  # so that the feature cache starts cold
         out = python(
             Path(__file__).absolute().with_name(f"{side}.py"), json.dumps(asdict(work)), file, dtype, scratch, settings
@@ -89,18 +99,19 @@ def check(work: Work) -> dict[str, list[float]]:
     return found
 
 
-def matrix_rate() -> float:
+def matrix_rate(work: Work) -> float:
     """Operations a second, at the best of several large products."""
-    matrix, times = torch.randn(2048, 2048).to(getattr(torch, DTYPE)), []
+    side, dtype = 2048 if work.device == "cpu" else 8192, getattr(torch, dtype_on(work.device))
+    (left, right, product), times = torch.randn(3, side, side, device=work.device).to(dtype), []
     for _ in range(20):
-        began = time.perf_counter()
-        matrix @ matrix.T
-        times.append(time.perf_counter() - began)
-    return 2 * 2048**3 / min(times)
+        began = works.now(work)
+        torch.mm(left, right.T, out=product)  # fresh memory would add its page faults
+        times.append(works.now(work) - began)
+    return 2 * side**3 / min(times)
 
 
 def compare(work: Work, repeats: int) -> dict[str, Any]:
-    agreed, rate = check(work.as_check()), matrix_rate()
+    agreed, rate = check(work.as_check()), matrix_rate(work)
     pairs = []
     for turn in range(repeats):
         sides = {side: run(side, work) for side in ("ours", "peers")[:: (-1) ** turn]}
@@ -114,7 +125,7 @@ def compare(work: Work, repeats: int) -> dict[str, Any]:
         "ratios": ratios,
         "check": agreed,
         "work": asdict(work),
-        "dtype": DTYPE,
+        "dtype": dtype_on(work.device),
         "measured": time.strftime("%Y-%m-%d %H:%M"),
         "matrix_gflops": rate / 1e9,
     }
@@ -132,18 +143,16 @@ def grow(small: Work, changes: dict[str, int]) -> dict[str, list[float]]:
 def break_down(work: Work) -> dict[str, dict[str, float]]:
     sides = {name: run(side, work, profile=True) for name, side in (("ours", "ours"), ("peer", "peers"))}
     return {
-        name: {
-            key: round(value, 1)
-            for key, value in sorted((side["breakdown"] | {"all_seconds": side["seconds"]}).items())
-        }
+        name: {key: round(value, 1) for key, value in sorted((side["breakdown"] | {"all": side["seconds"]}).items())}
         for name, side in sides.items()
     }
 
 
-def describe(result: dict[str, Any], target: float) -> str:
+def describe(result: dict[str, Any], target: float | None) -> str:
+    wanted = f" (the target is {target}×)" if target else ""
     ours, peer = result["ours"], result["peer"]
     return (
-        f"  {result['ratio']:.2f}× (the target is {target}×): {ours['rows_per_second']:.2f} against "
+        f"  {result['ratio']:.2f}×{wanted}: {ours['rows_per_second']:.2f} against "
         f"{peer['rows_per_second']:.2f} rows a second, in {ours['peak_gib']:.1f} against {peer['peak_gib']:.1f} GiB, "
         f"at {result['share_of_matrix_rate']:.0%} of {result['matrix_gflops']:.0f} GFLOP/s"
     )
@@ -154,12 +163,15 @@ if __name__ == "__main__":
     parser.add_argument("--json", type=Path, help="write the figures here, beside those of other rows that it has")
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 10), metavar="N")
     parser.add_argument("--only", choices=WORKS, action="append")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--profile", action="store_true", help="instead, where each side's time goes, once")
     instead.add_argument("--growth", action="store_true", help="instead, our time and memory at ten times each size")
     options = parser.parse_args()
     if options.growth and options.only:
         parser.error("--growth has rows of its own, so it takes no --only")
+    if options.device == "cuda" and (options.growth or options.profile or not torch.cuda.is_available()):
+        parser.error("--device cuda needs a GPU that torch can see, and takes no --growth or --profile")
     try:
         results = json.loads(options.json.read_text() or "{}") if options.json and options.json.exists() else {}
     except (OSError, ValueError) as error:
@@ -173,8 +185,8 @@ if __name__ == "__main__":
             results[key] = grow(*GROWTH[name]) if options.growth else break_down(WORKS[name])
             print(f"  {results[key]}", flush=True)
         else:
-            results[name] = compare(WORKS[name], options.repeats)
-            print(describe(results[name], TARGETS[name]), flush=True)
+            results[name] = compare(WORKS[name].on(options.device), options.repeats)
+            print(describe(results[name], TARGETS[name] if options.device == "cpu" else None), flush=True)
         if options.json:
             options.json.parent.mkdir(parents=True, exist_ok=True)
             options.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -3,10 +3,13 @@
 import json
 import random
 import re
+import time
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 SMOLVLM, SMOLLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -18,6 +21,7 @@ TARGETS = {
     SMOLLM2: r".*layers\.\d+\.\w+\.\w+_proj",
     MINILM: r".*encoder\.layer\.\d+\..*\.(query|key|value|dense)",
 }
+_MORE_ON_A_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,13 @@ class Work:
     chunk: int | None = None
     new_tokens: int = 0
     """Of each rollout. An embedder has none."""
+    device: str = "cpu"
     is_check: bool = False
     """One small batch in float32, with greedy rollouts and no dropout."""
+
+    def on(self, device: str) -> "Work":
+        """A GPU gets more rows, or most of its time would go on warming up."""
+        return self if device == "cpu" else replace(self, device=device, rows=_MORE_ON_A_GPU * self.rows)
 
     def as_check(self) -> "Work":
         chunk, tokens = self.chunk and 2, min(self.new_tokens, 8)
@@ -82,8 +91,6 @@ def write_rows(work: Work, folder: Path) -> Path:
 
 def start_adapter(model: Any, *, dropout: bool) -> None:
     """The same values on both sides, with B not zero, so that the student differs from the teacher."""
-    import torch
-
     for name, weight in model.named_parameters():
         if "lora_" in name:
             generator = torch.Generator().manual_seed(zlib.crc32(re.split(r"layers?\.", name)[1].encode()))
@@ -93,7 +100,15 @@ def start_adapter(model: Any, *, dropout: bool) -> None:
             module.p = 0
 
 
-def report(**figures: Any) -> None:
-    """The last line of a side's output. The peak is that of the whole process, from its start."""
-    peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
-    print(json.dumps({**figures, "peak_gib": int(peak[1]) / 2**20 if peak else None}))
+def now(work: Work) -> float:
+    """Seconds, once the device has done all that it was given."""
+    if work.device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def report(work: Work, **figures: Any) -> None:
+    """The last line of a side's output. The peak is that of the whole process, or of its tensors on a GPU."""
+    (resident,) = re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    peak = torch.cuda.max_memory_allocated() if work.device == "cuda" else int(resident) * 2**10
+    print(json.dumps({**figures, "peak_gib": peak / 2**30}))

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -100,6 +101,16 @@ def test_a_vision_tower_stored_by_token_gives_the_same_outputs_and_gradients(bac
     monkeypatch.setattr(vision, "store_by_token", lambda layers: None)
     assert_close(actual, run()[0])
     assert layouts == {True}
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl", "clip"])
+@pytest.mark.parametrize(("dropout", "training", "encoded"), [(0.5, True, 2), (0.5, False, 1), (0, True, 1)])
+def test_a_repeated_image_is_encoded_once_unless_the_tower_drops(backbone_of, family, dropout, training, encoded):
+    backbone = add_lora(backbone_of(family), parts=["vision_tower"], dropout=dropout).train(training)
+    item = backbone.collator.prepare(next(each for each in mixed_items() if len(each.pictures) == 1))
+    with mock.patch.object(backbone.collator, "pixels", wraps=backbone.collator.pixels) as pixels:
+        first, second = backbone([item, item])[0]
+    assert (pixels.call_count, torch.allclose(first, second, atol=1e-6)) == (encoded, encoded == 1)
 
 
 @pytest.mark.parametrize("family", GENERATORS)

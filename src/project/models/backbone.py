@@ -19,11 +19,12 @@ from project.data.collator import Collator
 from project.data.collator_settings import CollatorSettings
 from project.data.feature_store import FeatureStore
 from project.data.images import Picture
-from project.data.prepared import Prepared, stack
+from project.data.prepared import Prepared, PreparedImage, stack
 from project.data.rows import digest_of
 from project.errors import UserError
 from project.models import (
     attention,
+    dropout,
     fused_lora,
     llama_shaped,
     packing,
@@ -164,15 +165,21 @@ class Backbone(nn.Module):
         inputs = self.collator.pad(items, side)
         images = [image for item in items for image in item.images]
         if images and self.takes_features:
-            found = vision.image_features(
-                partial(vision.token_features, self.model), self.collator, images, self.device
-            )
+            found = self._features(partial(vision.token_features, self.model), images)
             return vision.to_device(inputs, self.device) | {
                 "mm_encoder_outputs": vision.as_model_input(found, self.width)
             }
         return vision.to_device(
             inputs | (stack(list(map(self.collator.pixels, images))) if images else {}), self.device
         )
+
+    def _features(self, tower: vision.Tower, images: Sequence[PreparedImage]) -> list[Tensor]:
+        share = not any(map(dropout.is_active, self._vision_parts))
+        return vision.image_features(tower, self.collator, images, self.device, share=share)
+
+    @property
+    def _vision_parts(self) -> list[nn.Module]:
+        return [self.model.get_submodule(path) for part in SEEING for path in self.anatomy.paths_of(part)]
 
     def autocast(self) -> torch.autocast:
         # With its cache, casts made under no_grad would be reused by a later pass, which would get no gradient.
@@ -191,8 +198,8 @@ class Backbone(nn.Module):
         """Frozen vision parts stay in evaluation mode, so that their features are the same, reused or not."""
         super().train(mode)
         if mode and not self._vision_is_trained:
-            for path in (path for part in SEEING for path in self.anatomy.paths_of(part)):
-                self.model.get_submodule(path).eval()
+            for part in self._vision_parts:
+                part.eval()
         return self
 
     def compile_layers(self) -> None:
@@ -238,13 +245,7 @@ class Backbone(nn.Module):
         self.collator.max_length = int(min(self.collator.settings.max_length, positions - new_tokens))
 
     def stop_own_dropout(self) -> None:
-        """An adapter's dropout stays."""
-        for name, module in self.model.named_modules():
-            if isinstance(module, nn.Dropout) and ".lora_dropout." not in name:
-                module.p = 0
-            for rate in ("attention_dropout", "dropout"):
-                if isinstance(getattr(module, rate, None), float):
-                    setattr(module, rate, 0.0)
+        dropout.stop_own(self.model)
 
     def pixels_seen(self, picture: Picture, among_others: bool = False) -> int:
         """The area at which the model looks at a picture."""

@@ -15,7 +15,7 @@ from project.data.collator_settings import CollatorSettings
 from project.data.dual_collator import DualCollator, OpenClipCollator
 from project.data.prepared import Prepared, PreparedImage
 from project.errors import UserError
-from project.models import pretrained, vision
+from project.models import pretrained
 from project.models.backbone import Backbone
 from project.models.source import OPEN_CLIP_CONFIG, Source, download_error
 
@@ -42,7 +42,7 @@ class DualEncoder(Backbone):
                 ids = self.collator.pad(texts)["input_ids"].to(self.device)
                 hidden[mask[:, 0], 0] = normalize(self._text_vectors(ids).float(), dim=-1)
             if images := [image for item in items for image in item.images]:
-                found = torch.stack(vision.image_features(self._image_vectors, self.collator, images, self.device))
+                found = torch.stack(self._features(self._image_vectors, images))
                 groups = normalize(found.float(), dim=-1).split([len(item.images) for item in items if item.images])
                 hidden[mask[:, 1], 1] = normalize(torch.stack([group.sum(0) for group in groups]), dim=-1)
         return hidden, mask.long()

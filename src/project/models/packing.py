@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from project.data.prepared import Prepared
+from project.models import dropout
 
 KEYWORD = "vlmtune_packing"
 """Under which a layer hands the packing on to its attention, also when it is recomputed in the backward pass."""
@@ -122,7 +123,7 @@ def _pack(
         return args, kwargs
     hidden, *rest = args
     if layer is layers[0] and hidden.shape[:2] == (len(now.rows), max(map(len, now.rows))):
-        share = _looks_back_only(layer, kwargs) and not any(map(_drops, layers))
+        share = _looks_back_only(layer, kwargs) and not any(map(dropout.is_active, layers))
         packing = Packing.of(now.rows, share=share, device=hidden.device)
         # A model may put anything in a token's place, so equal ids are only a guess.
         if share and not all(map(packing.loses_nothing_of, (hidden, *kwargs["position_embeddings"]))):
@@ -149,10 +150,3 @@ def _looks_back_only(layer: Any, kwargs: dict[str, Any]) -> bool:
 def is_causal(attention: Any, options: dict[str, Any]) -> bool:
     """When there is no mask: as transformers decides it."""
     return getattr(attention, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-
-
-def _drops(layer: Any) -> bool:
-    """Each item must draw its own dropout: it may be all that tells a query from its positive."""
-    if not layer.training:
-        return False
-    return bool(layer.self_attn.attention_dropout) or any(isinstance(m, nn.Dropout) and m.p for m in layer.modules())

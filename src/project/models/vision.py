@@ -21,28 +21,28 @@ Tower = Callable[[dict[str, Tensor], Sequence[PreparedImage]], Sequence[Tensor]]
 
 
 def image_features(
-    tower: Tower, collator: Collator, images: Sequence[PreparedImage], device: torch.device
+    tower: Tower, collator: Collator, images: Sequence[PreparedImage], device: torch.device, *, share: bool
 ) -> list[Tensor]:
-    """Each image's features: from the collator's store if they are there, and otherwise encoded, once."""
-    store = collator.store
+    """Each image's features, from the collator's store if they are there. With `share`, repeats are encoded once."""
+    store, names = collator.store, [image.key if share else str(place) for place, image in enumerate(images)]
     found: dict[str, Tensor] = {}
     alike = defaultdict(list)
-    for key, image in {image.key: image for image in images}.items():
-        if store and (stored := store.features(key)) is not None:
-            found[key] = _moved(stored, device)
+    for name, image in dict(zip(names, images, strict=True)).items():
+        if store and (stored := store.features(image.key)) is not None:
+            found[name] = _moved(stored, device)
             continue
         pixels = collator.pixels(image)
-        alike[tuple(array.shape[1:] for array in pixels.values())].append((image, pixels))
+        alike[tuple(array.shape[1:] for array in pixels.values())].append((name, image, pixels))
     size = _CPU_CHUNK if device.type == "cpu" else len(images)
     for group in (chunk for images_alike in alike.values() for chunk in chunked(images_alike, size)):
-        inputs = to_device(stack([pixels | image.metadata for image, pixels in group]), device)
+        inputs = to_device(stack([pixels | image.metadata for _, image, pixels in group]), device)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not store):
-            encoded = tower(inputs, [image for image, _ in group])
-        for (image, _), features in zip(group, encoded, strict=True):
-            found[image.key] = features
+            encoded = tower(inputs, [image for _, image, _ in group])
+        for (name, image, _), features in zip(group, encoded, strict=True):
+            found[name] = features
             if store:
                 store.add(image.key, image.layout, features)
-    return [found[image.key] for image in images]
+    return [found[name] for name in names]
 
 
 def token_features(model: Any, inputs: dict[str, Tensor], images: Sequence[PreparedImage]) -> Sequence[Tensor]:

@@ -45,7 +45,8 @@ def load(work: works.Work, dtype: torch.dtype) -> Backbone:
     profile = registry.lookup(work.backbone)
     collator = registry.inherited({"family": work.backbone}, registry.files("collator"))
     size = {"image_size": works.IMAGE_SIZE} if profile.vision_tower else {}
-    backbone = Backbone(find_source(work.model, profile), profile, CollatorSettings(**collator | size), dtype)
+    source, settings = find_source(work.model, profile), CollatorSettings(**collator | size)
+    backbone = Backbone(source, profile, settings, dtype, device=torch.device(work.device))
     backbone.tune(LoraSettings(r=works.RANK, alpha=works.ALPHA))
     works.start_adapter(backbone.model, dropout=not work.is_check)
     return backbone.to(work.device)

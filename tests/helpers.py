@@ -96,10 +96,11 @@ def mlflow_runs(database="outputs/mlflow.db"):
     return client, client.search_runs([client.get_experiment_by_name("vlmtune").experiment_id])
 
 
-def load_backbone(family, folder, dtype=torch.float32, *, profile=None, quantization=None, **collator):
+def load_backbone(family, folder, dtype=torch.float32, *, profile=None, quantization=None, device="cpu", **collator):
     settings = CollatorSettings(**registry.inherited({"family": family}, registry.files("collator")) | collator)
     profile = Profile.parse(registry.merged(registry.fields_of(family), profile or {}))
-    return backbone_class(profile)(Source(str(folder)), profile, settings, dtype, quantization).eval()
+    source = Source(str(folder))
+    return backbone_class(profile)(source, profile, settings, dtype, quantization, torch.device(device)).eval()
 
 
 def add_lora(backbone, *, gradient_checkpointing=False, balance_loss=0, **lora):

@@ -48,7 +48,7 @@ def even_is_right(completion, answers):
 
 def outcome(case, checkpoint, device):
     task, count, chunk_size, lora, settings = CASES[case]
-    backbone = add_lora(load_backbone("qwen2_vl", checkpoint), **lora).to(device)
+    backbone = add_lora(load_backbone("qwen2_vl", checkpoint, device=device), **lora).to(device)
     plan = Plan(steps=1, batch_size=8, chunk_size=chunk_size)
     if task == "embedding":
         rows, held_out = PAIRS[-count:], PAIRS[:7]

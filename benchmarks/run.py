@@ -158,24 +158,41 @@ def describe(result: dict[str, Any], target: float | None) -> str:
     )
 
 
+def earlier_figures(file: Path) -> dict[str, Any]:
+    """Also makes sure that the file can be written, before anything is measured."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a"):
+        figures = json.loads(file.read_text() or "{}")
+    if not isinstance(figures, dict) or any(key not in GROWTH and key.split(",")[0] not in WORKS for key in figures):
+        raise ValueError("it holds something else")
+    return figures
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", type=Path, help="write the figures here, beside those of other rows that it has")
-    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 10), metavar="N")
-    parser.add_argument("--only", choices=WORKS, action="append")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--repeats", type=int, default=3, choices=range(1, 10), metavar="N", help="runs of each side (3)"
+    )
+    parser.add_argument("--only", choices=WORKS, action="append", help="run this row; may be repeated")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda takes the first GPU")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--profile", action="store_true", help="instead, where each side's time goes, once")
     instead.add_argument("--growth", action="store_true", help="instead, our time and memory at ten times each size")
     options = parser.parse_args()
     if options.growth and options.only:
         parser.error("--growth has rows of its own, so it takes no --only")
-    if options.device == "cuda" and (options.growth or options.profile or not torch.cuda.is_available()):
-        parser.error("--device cuda needs a GPU that torch can see, and takes no --growth or --profile")
+    if options.device == "cuda":
+        if options.growth or options.profile:
+            parser.error("--growth and --profile run on the CPU only, so leave --device out")
+        # The peers' Trainer would take every GPU, and a batch for each.
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        if not torch.cuda.is_available():
+            parser.error("--device cuda needs a GPU, and torch sees none")
     try:
-        results = json.loads(options.json.read_text() or "{}") if options.json and options.json.exists() else {}
+        results = earlier_figures(options.json) if options.json else {}
     except (OSError, ValueError) as error:
-        parser.error(f"{options.json} is not a file of earlier figures ({error}). Name a new file.")
+        parser.error(f"Can't keep the figures in {options.json}: {error}. Name another file.")
     quiet.configure_environment()
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # as the peers have it
     for name in GROWTH if options.growth else options.only or WORKS:
@@ -185,8 +202,8 @@ if __name__ == "__main__":
             results[key] = grow(*GROWTH[name]) if options.growth else break_down(WORKS[name])
             print(f"  {results[key]}", flush=True)
         else:
-            results[name] = compare(WORKS[name].on(options.device), options.repeats)
-            print(describe(results[name], TARGETS[name] if options.device == "cpu" else None), flush=True)
+            key, target = (name, TARGETS[name]) if options.device == "cpu" else (f"{name}, cuda", None)
+            results[key] = compare(WORKS[name].on(options.device), options.repeats)
+            print(describe(results[key], target), flush=True)
         if options.json:
-            options.json.parent.mkdir(parents=True, exist_ok=True)
             options.json.write_text(json.dumps(results, indent=2) + "\n")

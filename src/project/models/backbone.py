@@ -26,6 +26,7 @@ from project.models import (
     attention,
     dropout,
     fused_lora,
+    gelu,
     llama_shaped,
     packing,
     pretrained,
@@ -97,6 +98,7 @@ class Backbone(nn.Module):
     def _speed_up(self, model: Any, device: torch.device) -> None:
         if device.type == "cpu" and self.dtype == torch.float32 and self.profile.generates:
             products.take_over(model)
+            gelu.take_over(model)
         short = device.type == "cpu" and self.dtype == torch.bfloat16
         layers = llama_shaped.layers_of(model, self.profile)
         for layer in layers:

@@ -49,6 +49,8 @@ def check_room(splits: Splits[Any], backbone: Backbone) -> None:
 
 def before_training(config: RunConfig, splits: Splits[Any], backbone: Backbone) -> list[str]:
     cautions = [*_shrunk_images(splits, backbone), *_overlaps(splits), *_poor_teacher(config, splits.train)]
+    if config.backbone.compile and backbone.device.type == "cuda":
+        cautions.append("backbone.compile failed its gradient test on a GPU, for a cause not yet known. Leave it out.")
     if splits.skipped:
         cautions.append(f"{tell_skipped(splits.skipped)} {SKIPPED} in the run's folder lists them all.")
     if len(splits.val) < FEW_ROWS:

@@ -1,5 +1,6 @@
 """The cases of `parity`, and others that only sharding makes hard. As a program, it is one sharded rank of two."""
 
+import copy
 import json
 import sys
 from functools import partial
@@ -13,6 +14,7 @@ from project.core.errors import UserError
 from project.data.rows import Item, Pair
 from project.data.splits import Splits
 from project.models.profiles import registry
+from project.models.sampling import head_of
 from project.models.settings import LoraSettings
 from project.models.shards import shard_of
 from project.tasks import parallel
@@ -23,6 +25,7 @@ from project.training.launch import distributed
 from project.training.launch.placement import Placement, device_of
 from project.training.sharding.exchange import Exchange
 from project.training.sharding.loading import load_sharded
+from project.training.sharding.vocabulary import ShardedVocabulary
 from tests.helpers import add_lora, gradients, load_backbone
 from tests.runs import parity
 
@@ -37,9 +40,14 @@ MODELS = {
     "out of memory in a backward pass": ("qwen2_vl", {"fails": "backward"}),
     "fused experts, and features between layers": ("qwen3_vl_moe", {"balance_loss": 0.1}),
     "experts stored apart, routers tuned in full": ("deepseek_v3", {"full_parts": ["router"]}),
+    "all but the routers tuned in full": ("qwen3_vl_moe", {"r": None, "alpha": None}),
+    "tied embeddings": ("smollm2", {}),
+    "embeddings of another class, tied": ("gemma3", {}),
     "an encoder": ("minilm", {}),
     "a dual encoder": ("clip", {}),
 }
+VOCABULARIES = (5, 128, 201)
+"""The second rank has no token, has as many as the first, and has fewer."""
 
 
 def on_model(case, checkpoints, device, load):
@@ -94,6 +102,41 @@ def _whole_layers_at_once(checkpoint, device, load):
     return counts
 
 
+def _vocabulary_beside_whole(exchange, tokens):
+    """Pairs of a sharded and a plain result, and the refusal of an id past the last. The first rank asks more."""
+    torch.manual_seed(0)
+    plain = torch.nn.ModuleList([torch.nn.Embedding(tokens, 8), torch.nn.Linear(8, tokens)]).requires_grad_(False)
+    plain[1].weight = plain[0].weight
+    split = copy.deepcopy(plain.to(exchange.device))
+    vocabulary, pairs = ShardedVocabulary(split[0].weight, exchange, is_mapped=False), []
+    vocabulary.take_over(split[0]), vocabulary.take_over(split[1])
+
+    def results(layers, ids):
+        hidden = layers[0](ids).requires_grad_()
+        logits = layers[1](hidden)
+        return hidden, logits, *torch.autograd.grad(logits.logsumexp(-1).sum(), hidden)
+
+    for shape in [(2, 7), (0,), (1, 1, 3)] if parallel.is_first() else [(5,)]:
+        ids = torch.randint(tokens, shape).to(exchange.device)
+        pairs += zip(results(split, ids), results(plain, ids), strict=True)
+    parallel.barrier()
+    try:
+        split[0](torch.tensor([0, tokens], device=exchange.device))
+    except IndexError as error:
+        return pairs, str(error)
+
+
+def _teacher_gap(checkpoint, device, load):
+    """Between two askings for the same logits, the second of which comes with another rank's request."""
+    backbone, hidden = load("smollm2", checkpoint, device=device).to(device), torch.randn(3, 32, device=device)
+    head = head_of(backbone, 300)
+    alone = head(hidden) if parallel.is_first() else None
+    parallel.barrier()
+    together = head(hidden if parallel.is_first() else hidden.repeat(9, 1))
+    parallel.barrier()
+    return None if alone is None else float((alone - together).abs().max())
+
+
 def _refusal_of_a_hook(checkpoint, device, load):
     def double(model):
         weight = model.get_parameter("model.language_model.layers.0.mlp.up_proj.weight")
@@ -113,11 +156,13 @@ if __name__ == "__main__":
     trainer = TrainerSettings(accelerator=accelerator, devices=2, max_steps=1)
     distributed.join(trainer, place)
     device, qwen = device_of(trainer, place), checkpoints["qwen2_vl"]
-    load = partial(sharded, Exchange(device, prefetch=False))
+    load = partial(sharded, exchange := Exchange(device, prefetch=False))
     outcomes = {case: parity.outcome(case, qwen, device, load) for case in parity.CASES}
     outcomes["failure"] = parity.failure(qwen, device, load)
     outcomes["hook"] = _refusal_of_a_hook(qwen, device, load)
     parallel.barrier()
+    outcomes |= {tokens: _vocabulary_beside_whole(exchange, tokens) for tokens in VOCABULARIES}
+    outcomes["teacher gap"] = _teacher_gap(checkpoints["smollm2"], device, load)
     load = partial(sharded, Exchange(device, prefetch=True))  # as on a GPU
     outcomes |= {case: on_model(case, checkpoints, device, load) for case in MODELS}
     outcomes["whole layers"] = _whole_layers_at_once(qwen, device, load)

@@ -11,6 +11,9 @@ import torch
 
 from project.core.errors import UserError
 from project.models.backbone import Backbone
+from project.models.profiles import registry
+from project.models.settings import LoraSettings
+from project.models.shards import shard_of
 from project.training.sharding.loading import lay_out
 from tests.helpers import load_backbone, relative_error, result_of, write_pairs
 from tests.processes import finish, forked
@@ -81,6 +84,42 @@ def test_two_sharded_ranks_give_the_gradient_of_one_however_the_model_is_built_a
 
 def test_one_layer_is_whole_at_a_time_and_none_between_passes(ranks):
     assert [rank["whole layers"] for rank in ranks] == [[1, 1, 1, 1, 0]] * 2
+
+
+@pytest.mark.parametrize("tokens", sharded.VOCABULARIES)
+def test_a_sharded_vocabulary_gives_torchs_embeddings_logits_and_gradient(ranks, tokens):
+    for (pairs, refusal), askings in zip((rank[tokens] for rank in ranks), (3, 1), strict=True):
+        assert len(pairs) == 3 * askings and refusal == f"token {tokens} is not among the model's {tokens}"
+        for ours, plain in pairs:
+            torch.testing.assert_close(ours, plain)
+
+
+def test_a_ranks_logits_have_the_same_bits_whatever_the_other_asks_for(ranks):
+    assert ranks[0]["teacher gap"] == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "profile", "lora", "expected"),
+    [
+        ("qwen2_vl", {}, {}, {"embed_tokens", "lm_head"}),
+        ("smollm2", {}, {}, {"embed_tokens"}),  # which the output layer is tied to
+        ("gemma3", {}, {}, set()),
+        ("minilm", {}, {}, set()),
+        ("qwen2_vl", {"hooks": ["nothing"]}, {}, set()),
+        ("qwen3_vl_moe", {}, {"r": None, "alpha": None}, {"lm_head"}),  # its embeddings are trained
+    ],
+)
+def test_only_plain_frozen_embeddings_and_output_layers_are_sharded(
+    checkpoint, monkeypatch, family, profile, lora, expected
+):
+    def build(device):
+        return load_backbone(family, checkpoint(family), device=device, profile=profile)
+
+    monkeypatch.setattr(registry, "_hooks", {})
+    registry.register_hook("nothing", patch_model=lambda model: None)
+    layout = lay_out(build, LoraSettings(**{"r": 4, "alpha": 8} | lora), 2)
+    shards = {name: shard_of(weight) for name, weight in layout.named_parameters()}
+    assert {name.split(".")[-2] for name, shard in shards.items() if shard and not shard.layer} == expected
 
 
 def test_a_step_that_fails_on_one_rank_fails_on_both(ranks):

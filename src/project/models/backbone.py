@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -30,7 +31,7 @@ from project.models.pretrained.published import usage_of
 from project.models.pretrained.source import Source
 from project.models.profiles.anatomy import SEEING, Anatomy
 from project.models.settings import LoraSettings, Profile, Quantization
-from project.models.shards import start_of
+from project.models.shards import shard_of, start_of
 from project.models.speedups import Speedups
 
 CPU = torch.device("cpu")
@@ -240,7 +241,7 @@ class Backbone(nn.Module):
             outside = (w for name, w in self.model.named_parameters() if set(self.anatomy.parts_of(name)) <= SEEING)
             software = [transformers.__version__, self.device.type, str(self.dtype), self.profile.hooks, config]
             software += ["patches"] * (self.profile.is_dual and self.profile.head is not None)
-            makers = [*software, self.collator.preprocessing, vision.weights_digest(outside)]
+            makers = [*software, self.collator.preprocessing, vision.weights_digest(filterfalse(shard_of, outside))]
             self.collator.store = FeatureStore(folder / digest_of(makers), max_bytes, writers)
 
     def check_generates(self) -> None:

@@ -20,6 +20,7 @@ from project.models.backbone import Backbone
 from project.models.embedder import by_likeness, passes_for
 from project.models.inputs import as_items, warn_of_cuts
 from project.models.memory import PassSize
+from project.models.shards import rows_of
 
 ItemPair = tuple[Item, Item]
 
@@ -49,7 +50,7 @@ def _logits_of(backbone: Backbone, hidden: Tensor, ids: Sequence[int]) -> Tensor
     layer, config = backbone.model.get_output_embeddings(), backbone.model.config.get_text_config()
 
     def rows(tensor: Tensor) -> Tensor:
-        return torch.stack([tensor[token] for token in ids]).float()
+        return rows_of(tensor, ids).float()
 
     if isinstance(layer, torch.nn.Linear) and layer.weight.is_floating_point():
         logits = linear(hidden.float(), rows(layer.weight), None if layer.bias is None else rows(layer.bias))

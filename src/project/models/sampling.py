@@ -15,6 +15,7 @@ from project.data.collate.collator import Prepared
 from project.data.rows import Item
 from project.models.backbone import Backbone
 from project.models.hardware import on_device
+from project.models.shards import shard_of
 from project.models.speedups import fused_lora
 
 _BLOCK = 256
@@ -141,14 +142,14 @@ def head_of(backbone: Backbone, width: int) -> Callable[[Tensor], Tensor]:
     weight, bias = (
         tensor if tensor is None or torch.is_grad_enabled() else tensor.data for tensor in (layer.weight, layer.bias)
     )
-
+    project = layer if shard_of(layer.weight) else partial(torch.nn.functional.linear, weight=weight, bias=bias)
     config = backbone.model.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     cap = getattr(config, "final_logit_softcapping", None)
 
     def head(hidden: Tensor) -> Tensor:
         with backbone.autocast():
-            logits = torch.nn.functional.linear(hidden, weight, bias)[:, :width]
+            logits = project(hidden)[:, :width]
         logits = logits if scale == 1 else logits * scale
         return (logits / cap).tanh() * cap if cap else logits
 

@@ -1,1 +1,1 @@
-"""`trainer.strategy=fsdp`: each rank loads its part of the frozen language layers, and gathers one layer at a time."""
+"""`trainer.strategy=fsdp`: each rank loads its part of the frozen language model, and gathers one layer at a time."""

@@ -4,9 +4,14 @@ An all-gather needs every rank, and FSDP's own hooks would hang as soon as one r
 the ranks vote first, on the CPU. Each names the layer that it needs, or none if it is waiting at a collective, and all
 gather the layer of the rank that is furthest into its pass. That rank goes on, and the others vote again. So ranks fall
 into step at the start of each pass, and every rank does the same gathers in the same order.
+
+A rank may also ask for a service, such as the logits of the tokens that each rank holds. That wins any vote, so ranks
+with fewer chunks of logits wait for the others, and all begin the backward pass together.
 """
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,6 +27,18 @@ from project.training.launch.distributed import PATIENCE
 from project.training.sharding.layer import ShardedLayer
 
 _NONE = -1
+_OUT_OF_MEMORY = "Out of memory while the ranks exchanged shards. Lower data.chunk_tokens, or use more ranks."
+"""The ranks are out of step then, so it can't be tried again."""
+
+
+@dataclass(frozen=True)
+class Service:
+    """What a rank works out from its own shard, for any rank that asks."""
+
+    nothing: Tensor
+    """A request with no rows."""
+    answer: Callable[[Tensor], Tensor]
+    """Gives one row for each row of a request."""
 
 
 class Exchange:
@@ -33,10 +50,16 @@ class Exchange:
         self.mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
         self._voters: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
         self._layers: list[ShardedLayer] = []
+        self._services: list[Service] = []
         self._present: ShardedLayer | None = None
         self._coming: ShardedLayer | None = None
         self._room: Tensor | None = None
         parallel.serve_with(self.serve)
+
+    def new_layer(self, sizes: Mapping[str, int], dtype: torch.dtype) -> ShardedLayer:
+        """To fill with weights, and then `add`."""
+        in_place = self.device.type == "cpu" and not self._prefetches
+        return ShardedLayer(sizes, dtype, self.mesh, self.device, in_place=in_place)
 
     def add(self, module: nn.Module, layer: ShardedLayer) -> None:
         """`layer` has the module's frozen weights, which are whole during its forward and backward passes."""
@@ -45,10 +68,23 @@ class Exchange:
         module.register_forward_pre_hook(lambda *_: self._need(index, backward=False), prepend=True)
         module.register_forward_hook(partial(self._expect_backward, index), prepend=True)
 
+    def offer(self, service: Service) -> int:
+        """Returns its number, for `ask`."""
+        self._services.append(service)
+        return len(self._services) - 1
+
+    def ask(self, number: int, request: Tensor, counts: list[int]) -> Tensor:
+        """The answer to each row. The first `counts[0]` rows go to the first rank, and so on."""
+        position = 2 * len(self._layers) + number
+        while (furthest := self._vote(position)) != position:
+            self._follow(furthest)
+        return self._trade(self._services[number], request, counts)
+
     def serve(self) -> None:
-        """Takes part in the other ranks' gathers, until every rank has come here."""
-        while self._vote(_NONE) != _NONE:
-            pass
+        """Does what the other ranks need, until every rank has come here."""
+        while (furthest := self._vote(_NONE)) != _NONE:
+            self._follow(furthest)
+        self._hold(None, None)
 
     def _expect_backward(self, index: int, _: nn.Module, __: Any, output: Any) -> None:
         """Autograd goes from the newest node to the oldest, so it is done with a layer before it starts another."""
@@ -57,40 +93,66 @@ class Exchange:
                 each.register_hook(lambda _: self._need(index, backward=True))
 
     def _need(self, index: int, *, backward: bool) -> None:
-        while self._vote(2 * len(self._layers) - 1 - index if backward else index) != index:
+        while self._follow(self._vote(2 * len(self._layers) - 1 - index if backward else index)) != index:
             pass
 
     def _vote(self, position: int) -> int:
-        """Positions count up through the forward pass, and on through the backward pass. Returns the layer gathered."""
+        """Returns the furthest. Positions count up through the forward pass, the backward pass and the services."""
         ballot = torch.tensor(position)
         dist.all_reduce(ballot, dist.ReduceOp.MAX, self._voters)
-        furthest, count = int(ballot), len(self._layers)
-        index, step = (furthest, 1) if furthest < count else (2 * count - 1 - furthest, -1)
-        with if_out_of_memory(  # the ranks are out of step then, so it can't be tried again
-            "Out of memory while gathering a sharded layer. Lower data.chunk_tokens, or use more ranks."
-        ):
-            self._hold(self._at(index), self._at(index + step) if self._prefetches and index != _NONE else None)
+        return int(ballot)
+
+    def _follow(self, position: int) -> int | None:
+        """Does this rank's part for the position that has won. Returns the layer gathered, if any."""
+        count = len(self._layers)
+        if position >= 2 * count:
+            service = self._services[position - 2 * count]
+            self._trade(service, service.nothing, [0] * self.mesh.size())
+            return None
+        index, step = (position, 1) if position < count else (2 * count - 1 - position, -1)
+        self._hold(self._at(index), self._at(index + step) if self._prefetches else None)
         return index
 
     def _at(self, index: int) -> ShardedLayer | None:
         return self._layers[index] if 0 <= index < len(self._layers) else None
 
     def _hold(self, layer: ShardedLayer | None, following: ShardedLayer | None) -> None:
-        """What a gather needs is set aside between gathers, so that it is a pass that runs out of memory."""
         if layer is self._present:
             return
+        with self._using_room():
+            if self._present:
+                self._present.release()
+            if self._coming and self._coming is not layer:
+                self._coming.gather()
+                self._coming.release()
+            self._present, self._coming = layer, following
+            if layer:
+                layer.gather()
+            if following:
+                following.prefetch()
+
+    @torch.no_grad()
+    def _trade(self, service: Service, request: Tensor, counts: list[int]) -> Tensor:
+        """Each rank's request is answered by itself, so that its bits don't depend on the others'."""
+        dist.all_to_all_single(coming := torch.tensor(counts), torch.tensor(counts), group=self._voters)
+        self._hold(None, None)
+        with self._using_room():
+            asked = _all_to_all(request, counts, sizes := coming.tolist()).split(sizes)
+            return _all_to_all(torch.cat(list(map(service.answer, asked))), sizes, counts)
+
+    @contextmanager
+    def _using_room(self) -> Iterator[None]:
+        """What an exchange needs is set aside between exchanges, so that it is a pass that runs out of memory."""
         self._room = None
-        if self._present:
-            self._present.release()
-        if self._coming and self._coming is not layer:
-            self._coming.gather()
-            self._coming.release()
-        self._present, self._coming = layer, following
-        if layer:
-            layer.gather()
-        if following:
-            following.prefetch()
-        held = sum(each.bytes for each in (layer, following) if each)
+        with if_out_of_memory(_OUT_OF_MEMORY):
+            yield
+        held = sum(each.bytes for each in (self._present, self._coming) if each)
         with suppress(torch.OutOfMemoryError):
             room = GATHERED * max(each.bytes for each in self._layers) - held
             self._room = torch.empty(room, dtype=torch.uint8, device=self.device)
+
+
+def _all_to_all(rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    arrived = rows.new_empty((sum(received), *rows.shape[1:]))
+    dist.all_to_all_single(arrived, rows.contiguous(), received, sent)
+    return arrived

@@ -1,19 +1,11 @@
-"""Loading a backbone such that a rank keeps only its part of each frozen matrix of the language layers."""
+"""Loading a backbone such that a rank keeps only its part of each frozen matrix of the language model."""
 
-import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
-from safetensors import safe_open
 from torch import nn
-from torch.nn.modules.module import (
-    register_module_module_registration_hook,
-    register_module_parameter_registration_hook,
-)
 
 from project.core.errors import UserError
 from project.models.backbone import Backbone
@@ -21,7 +13,8 @@ from project.models.pretrained.spec import own_manifest
 from project.models.settings import LoraSettings
 from project.models.shards import Shard, start_of
 from project.training.sharding.exchange import Exchange
-from project.training.sharding.layer import ShardedLayer
+from project.training.sharding.reading import each_loaded_weight
+from project.training.sharding.vocabulary import ShardedVocabulary
 
 Build = Callable[[torch.device], Backbone]
 _OR_DDP = "or set trainer.strategy=ddp"
@@ -33,6 +26,8 @@ def lay_out(build: Build, lora: LoraSettings | None, ranks: int) -> Backbone:
     for path, sizes in _plan(backbone, lora).items():
         for name in sizes:
             Shard(path, ranks).mark(backbone.model.get_parameter(name))
+    for weight in _vocabularies(backbone, lora):
+        Shard(None, ranks).mark(weight)
     return backbone
 
 
@@ -40,7 +35,7 @@ def load_sharded(build: Build, lora: LoraSettings | None, exchange: Exchange) ->
     """Every rank reads each weight itself, one at a time, and keeps its own part."""
     layout = build(torch.device("meta"))
     plan = _plan(layout, lora)
-    layers = {path: ShardedLayer(sizes, layout.dtype, exchange.mesh, exchange.device) for path, sizes in plan.items()}
+    layers = {path: exchange.new_layer(sizes, layout.dtype) for path, sizes in plan.items()}
     paths = {name: path for path, sizes in plan.items() for name in sizes}
 
     def split(name: str, weight: nn.Parameter) -> None:
@@ -50,7 +45,7 @@ def load_sharded(build: Build, lora: LoraSettings | None, exchange: Exchange) ->
             Shard(paths[name], exchange.mesh.size(), start_of(weight).clone()).mark(weight)
             layers[paths[name]].take(name, weight)
 
-    with _each_loaded_weight(split):
+    with each_loaded_weight(split, {weight.shape for weight in _vocabularies(layout, lora)}) as mapped:
         backbone = build(exchange.device)
     loaded = dict(backbone.model.named_parameters())
     for name in (name for name, path in paths.items() if not layers[path].holds(name, loaded.get(name))):
@@ -60,6 +55,12 @@ def load_sharded(build: Build, lora: LoraSettings | None, exchange: Exchange) ->
         )
     for path, layer in layers.items():
         exchange.add(backbone.model.get_submodule(path), layer)
+    for weight, users in _vocabularies(backbone, lora).items():  # only now is it known which are tied
+        start = start_of(weight).clone()
+        vocabulary = ShardedVocabulary(weight, exchange, is_mapped=weight.data_ptr() in mapped)
+        Shard(None, exchange.mesh.size(), start, vocabulary.look_up).mark(weight)
+        for user in users:
+            vocabulary.take_over(user)
     return backbone
 
 
@@ -81,13 +82,11 @@ def _plan(layout: Backbone, lora: LoraSettings | None) -> dict[str, dict[str, in
             f"{path} is a float32 export, and rounding it without losing its tuning takes the whole model, which "
             f"trainer.strategy=fsdp never holds. Export it with the run's dtype, or set trainer.precision=32-true."
         )
-    whole = () if lora is None else lora.full_parts if lora.r else (*lora.parts, *lora.full_parts)
     uses = Counter(id(weight) for _, weight in layout.model.named_parameters(remove_duplicate=False))
     plan = defaultdict[str, dict[str, int]](dict)
     for number, layer in layout.model.get_submodule(stack).named_children():
         for name, weight in layer.named_parameters(f"{stack}.{number}"):
-            is_trained = lora and layout.anatomy.is_tuned(name, whole, lora.last_layers, by_lora=False)
-            if weight.ndim > 1 and uses[id(weight)] == 1 and not is_trained:
+            if weight.ndim > 1 and uses[id(weight)] == 1 and not _is_trained(layout, name, lora):
                 plan[f"{stack}.{number}"][name] = weight.numel()
     if not plan:
         raise UserError(
@@ -97,32 +96,28 @@ def _plan(layout: Backbone, lora: LoraSettings | None) -> dict[str, dict[str, in
     return plan
 
 
-@contextmanager
-def _each_loaded_weight(take: Callable[[str, nn.Parameter], None]) -> Iterator[None]:
-    """Has transformers read one weight at a time, and calls `take` with its name before the next is read.
+def _vocabularies(backbone: Backbone, lora: LoraSettings | None) -> dict[Any, list[nn.Module]]:
+    """The weights of the embeddings and the output layer, each with the modules that use it.
 
-    A mapped file would keep all that was read of it in the process's memory. transformers has no option against that,
-    and no public mark on the weights that it has read: these are the two uses of its private names.
+    One stays whole if it is trained, or might be used in a way that we don't know: by a module of another class, a hook
+    or a checkpoint's own code.
     """
-    parents: dict[nn.Module, tuple[nn.Module, str]] = {}
+    model, profile = backbone.model, backbone.profile
+    if not profile.generates or profile.hooks or not type(model).__module__.startswith("transformers.models."):
+        return {}
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    plain = [each for each in ends if type(each) in (nn.Embedding, nn.Linear) and each.weight.dtype == backbone.dtype]
+    found = {each.weight: [user for user in plain if user.weight is each.weight] for each in plain}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        user = model.get_submodule(name.rpartition(".")[0])
+        if weight in found and (user not in plain or _is_trained(backbone, name, lora)):
+            del found[weight]
+    return found
 
-    def note_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
-        parents[child] = parent, name
 
-    def note_weight(module: nn.Module, name: str, weight: nn.Parameter) -> None:
-        if getattr(weight, "_is_hf_initialized", False) and not weight.is_meta:
-            while module in parents:
-                module, above = parents[module]
-                name = f"{above}.{name}"
-            take(name, weight)
-
-    def open_unmapped(*arguments: Any, **options: Any) -> Any:
-        return safe_open(*arguments, **options | {"backend": "pread"})
-
-    with (
-        register_module_module_registration_hook(note_parent),
-        register_module_parameter_registration_hook(note_weight),
-        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        mock.patch("transformers.modeling_utils.safe_open", open_unmapped),
-    ):
-        yield
+def _is_trained(backbone: Backbone, name: str, lora: LoraSettings | None) -> bool:
+    """The weight itself, not an adapter beside it."""
+    if lora is None:
+        return False
+    whole = lora.full_parts if lora.r else (*lora.parts, *lora.full_parts)
+    return backbone.anatomy.is_tuned(name, whole, lora.last_layers, by_lora=False)

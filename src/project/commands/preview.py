@@ -73,13 +73,14 @@ def _sizes(
     )
     ranks = placement.ranks_per_node(config.trainer) * config.trainer.num_nodes
     peak = estimate.peak_bytes(task, module, batch[::ranks], largest, device)
-    each = "a sharded rank " if is_sharded(module.backbone) else "a rank " * (ranks > 1)
+    shards = is_sharded(module.backbone)
+    each = "a sharded rank " if shards else "a rank " * (ranks > 1)
     terminal.say(
         f"Estimated peak memory: {peak / 2**30:.1f} GiB {each}on this machine's "
         f"{'GPU' if device.type == 'cuda' else 'CPU'}, in {hardware.dtype_name(module.backbone.dtype)}. "
         "To lower it, set data.chunk_tokens, collator.image_size or backbone.gradient_checkpointing=true."
         + " trainer.strategy=fsdp splits the frozen layers over the ranks."
-        * (ranks > 1 and not is_sharded(module.backbone))
+        * (ranks > 1 and not shards)
     )
 
 

@@ -122,11 +122,7 @@ def _facts(config: SearchConfig, count: int) -> dict[str, str]:
 def _read_queries(config: SearchConfig) -> Split[Entry]:
     if not config.queries:
         return Split([Entry({}, _typed(config.query or ""), "query=", id="1")], [])
-    try:
-        return read_queries(config.reading(config.queries, config.query_columns), "query_columns")
-    except UserError as error:
-        message = str(error).replace("Check side=, or name", "Name")
-        raise UserError(re.sub(r"\bcolumns\.(?=id|text|image)", "query_columns.", message)) from error
+    return read_queries(config.reading(config.queries, config.query_columns), "query_columns")
 
 
 def _typed(query: str) -> Item:

@@ -57,10 +57,8 @@ class Entry:
         if self.model != "best":
             return self.path
         best = Path(self.result.best)
-        for run in (run for run in self.runs if best.is_relative_to(run.folder) and best.exists()):
-            if RunOrigin.read(Path(run.folder)).settings.get("extended_from", []) != run.settings.get(
-                "extended_from", []
-            ):
+        for run in self.runs:
+            if best.is_relative_to(run.folder) and best.exists() and run.was_extended_since():
                 raise UserError(
                     f"The run in {run.folder} was extended after the merge in {self.path}, so the model that was its "
                     "best input is gone. Merge again, or name the run itself."
@@ -189,9 +187,7 @@ def _picked(jobs: Sequence[Entry]) -> Entry:
     if len({(result.metric, result.higher_is_better) for result in results}) > 1:
         raise UserError(f"The runs in {jobs[0].path.parent} are ranked by different metrics, so none can be picked.")
     runs = tuple(run for job in jobs for run in job.runs)
-    # A shuffled context differs from seed to seed, and so do the digests of its rows.
-    splits = {run.digests.get("the val split") for run in runs if not run.settings.get("privileged_profile.shuffle")}
-    if len(splits) > 1:
+    if len({run.split_digest("val") for run in runs} - {None}) > 1:
         terminal.warn(
             f"The runs in {shown(jobs[0].path.parent)} were validated on different rows, so picked says little."
         )

@@ -83,10 +83,9 @@ def recipe_of(entry: Entry) -> Recipe:
         settings |= own | {f"runs.{key}": value for key, value in in_runs.items()}
     elif kind in ("merged", "chosen"):
         settings |= own or in_runs
-    keys = ["the train split", "the val split", "backbone.path"]
-    # A shuffled context differs from seed to seed, and so do the digests of its rows.
-    keys = keys[2:] if settings.get("privileged_profile.shuffle") else keys
-    return Recipe(kind, settings, sorted({run.digests.get(key, "") for run in entry.runs for key in keys}))
+    splits = (run.split_digest(split) for run in entry.runs for split in ("train", "val"))
+    bases = (run.digests.get("backbone.path") for run in entry.runs)
+    return Recipe(kind, settings, sorted({digest or "" for digest in (*splits, *bases)}))
 
 
 def group_entries(entries: Sequence[Entry]) -> list[Group]:

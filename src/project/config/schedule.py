@@ -4,7 +4,6 @@ import math
 from itertools import pairwise
 
 from project.config.schema import RunConfig
-from project.tasks.settings import OptimizerSettings
 
 LIMITS = ("max_epochs", "max_steps")
 """The keys of `trainer` that say how long a run is."""
@@ -19,15 +18,7 @@ def count_steps(config: RunConfig, rows: int) -> int:
 
 def warmup_steps(config: RunConfig, rows: int) -> int:
     """A run that was extended keeps the warm-up that it began with."""
-    return math.ceil(config.optimizer.warmup_ratio * _ends(config, rows)[0])
-
-
-def optimizer_of(config: RunConfig, rows: int) -> OptimizerSettings:
-    """With a `warmup_ratio` that rounds up to `warmup_steps` at the run's present length."""
-    if not config.extended_from:
-        return config.optimizer
-    ratio = max(0, warmup_steps(config, rows) - 0.5) / count_steps(config, rows)
-    return config.optimizer.model_copy(update={"warmup_ratio": ratio})
+    return config.optimizer.warmup_steps(_ends(config, rows)[0])
 
 
 def validation_steps(config: RunConfig, rows: int) -> frozenset[int]:

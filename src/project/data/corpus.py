@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from project.data.files import headerless, image_folders, sources
@@ -17,27 +18,29 @@ from project.data.splits import Split
 
 def read_corpus(settings: InputSettings) -> Split[Entry]:
     """A collection's, a table, a PDF, or a folder of pictures and PDFs."""
-    formats = formats_of("document", in_collection=bool(find_collection(settings.input)))
-    return read_entries(settings, formats, lambda: _tables(settings.input, "corpus"), unique=True)
+    return _read_with_ids(settings, "document", "columns")
 
 
-def read_queries(settings: InputSettings, key: str = "columns") -> Split[Entry]:
-    """A collection's, a table, or lines of text with or without ids. `key` is what sets their columns."""
-    unused = f"Columns of {{file}} that are not embedded: {{columns}}. To choose, set {key}.text, {key}.image or both."
-    formats = replace(formats_of("query", in_collection=bool(find_collection(settings.input))), unused=unused)
-    return read_entries(settings, formats, lambda: _tables(settings.input, "queries"), unique=True)
+def read_queries(settings: InputSettings, columns_key: str = "columns") -> Split[Entry]:
+    """A collection's, a table, or lines of text with or without ids. `columns_key` is what sets their columns."""
+    return _read_with_ids(settings, "query", columns_key)
+
+
+def _read_with_ids(settings: InputSettings, side: Side, columns_key: str) -> Split[Entry]:
+    collection = find_collection(settings.input)
+    formats = formats_of(side, columns_key, in_collection=bool(collection))
+    part = "corpus" if side == "document" else "queries"
+    tables = partial(collection.tables, part) if collection else partial(_tables, settings.input)
+    return read_entries(settings, formats, tables, unique=True, columns_key=columns_key)
 
 
 def read_to_encode(settings: InputSettings, side: Side) -> Split[Entry]:
     """As those two, but a table's ids may repeat, and pictures with captions or in classes are pairs."""
     path = settings.input
     if is_corpus(path):
-        return read_corpus(settings) if side == "document" else read_queries(settings)
-    return read_entries(
-        settings,
-        formats_of(side, captions_are_pairs=True),
-        lambda: sources.whole(path) if path.is_dir() else _tables(path, side),
-    )
+        return _read_with_ids(settings, side, "columns")
+    formats = formats_of(side, captions_are_pairs=True, side_is_set=True)
+    return read_entries(settings, formats, lambda: sources.whole(path) if path.is_dir() else _tables(path))
 
 
 def is_corpus(path: Path) -> bool:
@@ -57,17 +60,23 @@ def _has_table(folder: Path) -> bool:
     return any(file.stem.lower() == "metadata" for file in tables_in(folder))
 
 
-def _tables(path: Path, part: str) -> Sequence[Table]:
-    if collection := find_collection(path):
-        return collection.tables(part)
+def _tables(path: Path) -> Sequence[Table]:
     if path.exists() and not (path.is_dir() and _has_table(path)) and (listed := image_folders.documents(path)):
         return [listed]
     return [headerless.texts(path)] if path.is_file() else sources.whole(path)
 
 
-def formats_of(side: Side, *, captions_are_pairs: bool = False, in_collection: bool = False) -> Formats[Entry]:
+def formats_of(
+    side: Side,
+    columns_key: str = "columns",
+    *,
+    captions_are_pairs: bool = False,
+    in_collection: bool = False,
+    side_is_set: bool = False,
+) -> Formats[Entry]:
     """A table of pairs gives one of its sides."""
-    plain, of_pairs = document_formats(side, in_collection=in_collection), side_formats(side)
+    plain = document_formats(side, in_collection=in_collection)
+    of_pairs = side_formats(side, columns_key, side_is_set=side_is_set)
 
     def recognise(columns: Set[str], chosen: Set[str]) -> Format[Entry] | None:
         layout, order = layout_of(columns, chosen - {"id"}), (plain, of_pairs)

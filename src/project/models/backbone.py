@@ -79,6 +79,8 @@ class Backbone(nn.Module):
         """Tells one checkpoint from another, by the start of each of its tensors."""
         self.cut: set[str] = set()
         """The digests of the items that lost text to `max_length`."""
+        self.others_bytes = 0.0
+        """What the weights of its run's other models, such as a teacher, take of the device."""
         self.adapter: PeftModel | None
         self._set_adapter(None)
 

@@ -74,7 +74,7 @@ class PassSize:
     ) -> Self:
         """With no `tokens`, the limit follows from the model and the device's size, never from its load."""
         needs = Activations.of(backbone, training=training)
-        limit = token_limit(needs, weight_bytes(backbone), backbone.device)
+        limit = token_limit(needs, weight_bytes(backbone) + backbone.others_bytes, backbone.device)
         mask_cost = 0 if tokens else needs.per_pair / needs.per_token
         size = cls(rows or INFERENCE_ROWS, tokens or limit, mask_cost=mask_cost, pass_cost=backbone.pass_cost)
         if backbone.profile.is_dual and not backbone.can_reuse_features:

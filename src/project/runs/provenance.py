@@ -42,6 +42,15 @@ class RunOrigin(Settings):
             test_rows=state.test_rows,
         )
 
+    def split_digest(self, split: str) -> str | None:
+        """None with a shuffled context, which differs from seed to seed, as do the digests of its rows."""
+        return None if self.settings.get("privileged_profile.shuffle") else self.digests.get(f"the {split} split")
+
+    def was_extended_since(self) -> bool:
+        """Whether the run's folder has been given more steps since this was read from it."""
+        now = self.read(Path(self.folder))
+        return now.settings.get("extended_from", []) != self.settings.get("extended_from", [])
+
 
 class Provenance(Settings):
     """A scored merge stores this. It holds its runs' settings, so the runs may move or go."""

@@ -38,6 +38,8 @@ class TrainingArgs:
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
     chunk_tokens: int | None = None
+    warmup_steps: int | None = None
+    """With none, `optimizer.warmup_ratio` of `steps`."""
 
     @property
     def rows_per_rank(self) -> int:
@@ -204,7 +206,7 @@ class TaskModule(LightningModule, ABC):
 
     @cached_property
     def optimization(self) -> optim.Optimization:
-        settings = self.args.optimizer, self.args.scheduler, self.args.steps
+        settings = self.args.optimizer, self.args.scheduler, self.args.steps, self.args.warmup_steps
         return optim.Optimization(self._groups, self._extra, *settings, higher_is_better=self.higher_is_better)
 
     def batch_fn(self) -> Callable[[Sequence[Any]], Any]:

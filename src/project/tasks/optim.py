@@ -54,6 +54,7 @@ class Optimization:
         settings: OptimizerSettings,
         schedule: SchedulerSettings,
         steps: int,
+        warmup: int | None = None,
         *,
         higher_is_better: bool | None = None,
     ) -> None:
@@ -66,7 +67,7 @@ class Optimization:
         _check_optimizer(self.optimizer, settings)
         for group in self.optimizer.param_groups[: len(groups)] if not settings.weight_decay else ():
             group |= {"weight_decay": 0.0} if "weight_decay" in group else {}  # a default that its signature hides
-        warmup = math.ceil(settings.warmup_ratio * steps)
+        warmup = settings.warmup_steps(steps) if warmup is None else warmup
         self.scheduler: Any
         if schedule.target:
             known: dict[str, Any] = {**dict.fromkeys(RUN_LENGTH, steps), WARMUP_STEPS: warmup}

@@ -87,6 +87,9 @@ class OptimizerSettings(_Replaceable):
         own |= {"weight_decay": self.weight_decay} if self.weight_decay else {}
         return own | ({TARGET: self.target, **(self.model_extra or {})} if self.target else _ADAMW)
 
+    def warmup_steps(self, steps: int) -> int:
+        return math.ceil(self.warmup_ratio * steps)
+
 
 _ADAMW = {TARGET: "torch.optim.AdamW", "fused": True}
 

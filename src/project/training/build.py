@@ -12,6 +12,7 @@ from project.data.store import digest_of_fields
 from project.models import hardware
 from project.models.backbone import Backbone
 from project.models.loading import build_backbone
+from project.models.memory import weight_bytes
 from project.models.pretrained.source import Source
 from project.models.settings import LoraSettings, Manifest
 from project.models.targets import lora_targets
@@ -44,6 +45,9 @@ def build_module(config: RunConfig, inputs: Inputs, device: torch.device, dtype:
             backbone.check_generates()
     if settings.compile:
         backbones[TRAINED].compile_layers()
+    weights = {key: weight_bytes(backbone) for key, backbone in backbones.items()}
+    for key, backbone in backbones.items():
+        backbone.others_bytes = sum(weights.values()) - weights[key]
     module = task.module(config, backbones, inputs.splits, training_args(config, len(inputs.splits.train), device))
     module.backbones = backbones
     trained = set(map(id, module.weights.values()))
@@ -95,8 +99,9 @@ def training_args(config: RunConfig, rows: int, device: torch.device) -> Trainin
         chunk_tokens=config.data.chunk_tokens,
         workers=hardware.count_workers(config.data.workers, device),
         seed=config.seed,
-        optimizer=schedule.optimizer_of(config, rows),
+        optimizer=config.optimizer,
         scheduler=config.scheduler,
+        warmup_steps=schedule.warmup_steps(config, rows),
     )
 
 

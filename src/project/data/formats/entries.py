@@ -24,7 +24,7 @@ from project.data.splits import Split
 
 __all__ = ["Entry", "Side"]
 
-_DATA_PREFIX = re.compile(r"\bdata\.(?=image_root|columns|fetch_urls|on_error)")
+_DATA_KEY = re.compile(r"\bdata\.(image_root|columns|fetch_urls|on_error)")
 
 
 def read_side(settings: InputSettings, side: Side) -> Split[Entry]:
@@ -32,9 +32,11 @@ def read_side(settings: InputSettings, side: Side) -> Split[Entry]:
     return read_entries(settings, side_formats(side), lambda: sources.whole(settings.input))
 
 
-def side_formats(side: Side) -> Formats[Entry]:
-    advice = f"Nothing there holds a {side}. Check side=, or name the columns: columns.text=… or columns.image=…."
-    unused = "Columns of {file} that are not embedded: {columns}. To choose, set columns.text, columns.image or both."
+def side_formats(side: Side, columns_key: str = "columns", *, side_is_set: bool = True) -> Formats[Entry]:
+    """`side_is_set` if the user chose it, with `side=`."""
+    text, image, fix = f"{columns_key}.text", f"{columns_key}.image", "Check side=, or name" if side_is_set else "Name"
+    advice = f"Nothing there holds a {side}. {fix} the columns: {text}=… or {image}=…."
+    unused = f"Columns of {{file}} that are not embedded: {{columns}}. To choose, set {text}, {image} or both."
     return Formats(
         lambda columns, chosen: with_id(_recognise(side, columns, chosen - {"id"}), side, columns),
         KNOWN_COLUMNS | {"id"},
@@ -69,26 +71,36 @@ def refuse_columns(entries: Iterable[Entry], added: Sequence[str], source: Path)
 
 
 @contextmanager
-def top_level_keys() -> Iterator[None]:
+def top_level_keys(columns_key: str = "columns") -> Iterator[None]:
     """For the commands that take `input=`, whose errors must not name keys under `data`."""
     try:
         yield
     except UserError as error:
-        raise UserError(_DATA_PREFIX.sub("", str(error))) from error
+        raise UserError(_at_top_level(str(error), columns_key)) from error
 
 
 def read_entries(
-    settings: InputSettings, formats: Formats[Entry], tables: Callable[[], Sequence[Table]], *, unique: bool = False
+    settings: InputSettings,
+    formats: Formats[Entry],
+    tables: Callable[[], Sequence[Table]],
+    *,
+    unique: bool = False,
+    columns_key: str = "columns",
 ) -> Split[Entry]:
+    """`columns_key` is the command's name for `settings.columns`."""
     source = SetSettings(path=settings.input, image_root=settings.image_root, columns=settings.columns)
     problems = Problems(skip=settings.on_error == "skip")
     checker = Checker(formats, problems, fetch_urls=settings.fetch_urls)
-    with top_level_keys():
+    with top_level_keys(columns_key):
         rows = checker.read(tables(), source)
         if unique:
             rows = without_repeats(rows, problems)[0]
         checker.check_found(settings.columns)
-    return Split(rows, [BadRow(origin, _DATA_PREFIX.sub("", cause)) for origin, cause in problems.skipped])
+    return Split(rows, [BadRow(origin, _at_top_level(cause, columns_key)) for origin, cause in problems.skipped])
+
+
+def _at_top_level(message: str, columns_key: str) -> str:
+    return _DATA_KEY.sub(lambda key: columns_key if key[1] == "columns" else key[1], message)
 
 
 def _recognise(side: Side, columns: Set[str], chosen: Set[str]) -> Format[Entry] | None:

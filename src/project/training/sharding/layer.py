@@ -30,12 +30,12 @@ class ShardedLayer:
             self._starts[name], length = length, length + padded(size, _ALIGNMENT)
         length = padded(length, mesh.size())
         self.bytes, self._first = length * dtype.itemsize, mesh.get_local_rank() * length // mesh.size()
-        holder = nn.Module()
+        holder: Any = nn.Module()
         holder.flat = nn.Parameter(torch.empty(length, dtype=dtype, device="meta"), requires_grad=False)
-        self._holder: Any = fully_shard(holder, mesh=mesh)
-        holder.to_empty(device=device)
+        fully_shard(holder, mesh=mesh)
+        self._holder = holder.to_empty(device=device)
         if in_place:
-            self._holder.set_custom_all_gather(_InPlace(lambda: self._whole))
+            holder.set_custom_all_gather(_InPlace(lambda: self._whole))
         self._whole: Tensor | None = None
         self._nan = torch.full((), torch.nan, dtype=dtype, device=device)
         self._weights: dict[str, nn.Parameter] = {}

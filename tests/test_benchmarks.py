@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -58,3 +59,17 @@ def test_a_row_is_held_against_its_faster_peer_and_checked_against_both(benchmar
     assert (result["peer"], result["ratio"], result["share_of_matrix_rate"]) == ("colpali-engine", 2.5, 0.25)
     with pytest.raises(sides.Disagreement, match="don't do the same work"):
         sides.check(run, work)
+
+
+def test_the_benchmark_of_fast_paths_reports_a_gain_and_what_the_fused_gate_keeps(benchmark_module, checkpoint):
+    paths = benchmark_module("fast_paths")
+    for _, switch in paths.PATHS.values():
+        with switch():  # it raises if what it replaces is gone
+            pass
+    tiny = replace(paths.CACHED, model=str(checkpoint("smollm2")), backbone="smollm2", data="texts", rows=2, batch=2)
+    with (
+        mock.patch.dict(paths.PATHS, gate=(tiny, paths.PATHS["fused_gate"][1])),
+        mock.patch.object(paths, "CACHED", tiny),
+    ):
+        *_, rounds, kept = paths.measure("gate", "cpu", "float32", seconds=0).strip("| %").split(" | ")
+    assert rounds == "2" and 50 < int(kept) < 100

@@ -2,11 +2,14 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 
 import project
+from project.models import memory
 from tests.helpers import SAMPLES, mlflow_runs, noise, read_jsonl, result_of, write_jsonl, write_questions
 
 
@@ -42,6 +45,16 @@ def test_another_model_can_teach(train, checkpoint):
     train("task=opsd", "privileged_profile=none", f"task.teacher={checkpoint('qwen2_vl', 1)}", "trainer.max_steps=1")
     assert mlflow_runs()[1][0].data.metrics["train/loss"] > 0.1
     assert "task.teacher is not one of fixed" in train("task=opsd", "task.teacher=fixd", "hydra.run.dir=b", code=1).err
+
+
+def test_a_pass_leaves_room_for_the_weights_of_another_model_that_teaches(ok, tiny_run, checkpoint):
+    def weights_counted(*options):
+        with mock.patch.object(memory, "token_limit", wraps=memory.token_limit) as limit:
+            ok("preview", *tiny_run("task=opsd", *options))
+        return {call.args[1] for call in limit.call_args_list}
+
+    (alone,), (both,) = weights_counted(), weights_counted(f"task.teacher={checkpoint('qwen2_vl', 1)}")
+    assert both - alone == sum(each.nbytes for each in load_file(checkpoint("qwen2_vl") / "model.safetensors").values())
 
 
 def test_distilling_wrong_rollouts_needs_answers(train, tmp_path):

@@ -5,6 +5,7 @@ import json
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -14,7 +15,7 @@ from project.core.errors import UserError
 from project.data.rows import Item, Pair
 from project.data.splits import Splits
 from project.models.profiles import registry
-from project.models.sampling import head_of
+from project.models.sampling import check_head, head_of
 from project.models.settings import LoraSettings
 from project.models.shards import shard_of
 from project.tasks import parallel
@@ -67,6 +68,23 @@ def on_model(case, checkpoints, device, load):
     return {"gradient": gradients(module).cpu(), "signature": backbone.signature, "said": terminal.warnings_so_far()}
 
 
+def feature_folder(checkpoint, device, load, cache):
+    backbone = add_lora(load("qwen2_vl", checkpoint, device=device)).to(device)
+    with mock.patch("project.models.backbone.FeatureStore") as store:
+        backbone.reuse_features(cache, 2**20)
+    return store.call_args.args[0].name
+
+
+def _refusal_of_a_direct_read(checkpoint, device, load):
+    backbone = load("smollm2", checkpoint, device=device).to(device)
+    head = backbone.model.get_output_embeddings()
+    head.forward = lambda hidden: hidden @ head.weight.T
+    try:
+        check_head(backbone)
+    except UserError as error:
+        return str(error)
+
+
 def _run_out_of_memory_once(module, where):
     def fail(*_):
         hook.remove()
@@ -114,11 +132,13 @@ def _vocabulary_beside_whole(exchange, tokens):
     def results(layers, ids):
         hidden = layers[0](ids).requires_grad_()
         logits = layers[1](hidden)
-        return hidden, logits, *torch.autograd.grad(logits.logsumexp(-1).sum(), hidden)
+        return hidden, logits, *torch.autograd.grad(logits.sin().sum(), hidden)
 
     for shape in [(2, 7), (0,), (1, 1, 3)] if parallel.is_first() else [(5,)]:
-        ids = torch.randint(tokens, shape).to(exchange.device)
-        pairs += zip(results(split, ids), results(plain, ids), strict=True)
+        ids = torch.randint(tokens, shape, dtype=torch.int32).to(exchange.device)
+        with torch.autocast(exchange.device.type, torch.bfloat16):  # which a rank that only serves is not under
+            ours = results(split, ids)
+        pairs += zip(ours, results(plain, ids), strict=True)
     parallel.barrier()
     try:
         split[0](torch.tensor([0, tokens], device=exchange.device))
@@ -162,6 +182,8 @@ if __name__ == "__main__":
     outcomes["hook"] = _refusal_of_a_hook(qwen, device, load)
     parallel.barrier()
     outcomes |= {tokens: _vocabulary_beside_whole(exchange, tokens) for tokens in VOCABULARIES}
+    outcomes["features"] = feature_folder(qwen, device, load, Path(folder, "features"))
+    outcomes["reads its weight"] = _refusal_of_a_direct_read(checkpoints["smollm2"], device, load)
     outcomes["teacher gap"] = _teacher_gap(checkpoints["smollm2"], device, load)
     load = partial(sharded, Exchange(device, prefetch=True))  # as on a GPU
     outcomes |= {case: on_model(case, checkpoints, device, load) for case in MODELS}

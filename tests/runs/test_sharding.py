@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +15,8 @@ from project.models.backbone import Backbone
 from project.models.profiles import registry
 from project.models.settings import LoraSettings
 from project.models.shards import shard_of
+from project.tasks import registry as tasks
+from project.tasks.embedding.task import EmbeddingTask
 from project.training.sharding.loading import lay_out
 from tests.helpers import load_backbone, relative_error, result_of, write_pairs
 from tests.processes import finish, forked
@@ -120,6 +123,36 @@ def test_only_plain_frozen_embeddings_and_output_layers_are_sharded(
     layout = lay_out(build, LoraSettings(**{"r": 4, "alpha": 8} | lora), 2)
     shards = {name: shard_of(weight) for name, weight in layout.named_parameters()}
     assert {name.split(".")[-2] for name, shard in shards.items() if shard and not shard.layer} == expected
+
+
+def test_a_sharded_run_shares_the_feature_cache_of_a_whole_model(ranks, checkpoint, tmp_path):
+    assert ranks[0]["features"] == sharded.feature_folder(checkpoint("qwen2_vl"), "cpu", sharded.whole, tmp_path)
+
+
+def test_a_model_that_reads_its_sharded_output_weight_itself_is_refused(ranks):
+    assert all("gives NaN logits when it is sharded" in rank["reads its weight"] for rank in ranks)
+
+
+def test_a_users_callback_reads_the_whole_embeddings_and_output_layer(train, checkpoint):
+    Path("reader.py").write_text(
+        "import lightning, torch\n"
+        "class Reader(lightning.Callback):\n"
+        "    def on_train_start(self, trainer, module):\n"
+        "        ends = module.backbone.model.get_input_embeddings(), module.backbone.model.get_output_embeddings()\n"
+        "        torch.save([each.weight.data for each in ends], f'{trainer.global_rank}.pt')\n"
+    )
+    train(*FSDP, "trainer.max_steps=1", "callbacks.reader._target_=reader.py:Reader")
+    model = load_backbone("qwen2_vl", checkpoint("qwen2_vl")).model
+    for rank in range(2):
+        embeddings, output = torch.load(f"{rank}.pt")
+        assert embeddings.equal(model.get_input_embeddings().weight) and output.equal(model.lm_head.weight)
+
+
+def test_a_users_task_keeps_the_embeddings_and_output_layer_whole(ok, tiny_run, monkeypatch):
+    monkeypatch.setattr(tasks, "_registered", {"mine": type("Mine", (EmbeddingTask,), {})})
+    with mock.patch("project.training.build.lay_out", wraps=lay_out) as spy:
+        ok("preview", *tiny_run(*FSDP)), ok("preview", *tiny_run(*FSDP, "task=mine"))
+    assert [call.kwargs["vocabulary"] for call in spy.call_args_list] == [True, False]
 
 
 def test_a_step_that_fails_on_one_rank_fails_on_both(ranks):

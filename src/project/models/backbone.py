@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -31,7 +30,7 @@ from project.models.pretrained.published import usage_of
 from project.models.pretrained.source import Source
 from project.models.profiles.anatomy import SEEING, Anatomy
 from project.models.settings import LoraSettings, Profile, Quantization
-from project.models.shards import shard_of, start_of
+from project.models.shards import start_of
 from project.models.speedups import Speedups
 
 CPU = torch.device("cpu")
@@ -240,10 +239,14 @@ class Backbone(nn.Module):
         """Keeps each image's features under `folder`, unless something that makes them is trained."""
         if max_bytes and self.can_reuse_features:
             config = self.model.config.to_json_string() if hasattr(self.model, "config") else ""
-            outside = (w for name, w in self.model.named_parameters() if set(self.anatomy.parts_of(name)) <= SEEING)
+            outside = [w for name, w in self.model.named_parameters() if set(self.anatomy.parts_of(name)) <= SEEING]
+            if self.profile.generates:  # these make no feature, and may be sharded
+                ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+                unused = {weight for end in filter(None, ends) for weight in end.parameters()}
+                outside = [weight for weight in outside if weight not in unused]
             software = [transformers.__version__, self.device.type, str(self.dtype), self.profile.hooks, config]
             software += ["patches"] * (self.profile.is_dual and self.profile.head is not None)
-            makers = [*software, self.collator.preprocessing, vision.weights_digest(filterfalse(shard_of, outside))]
+            makers = [*software, self.collator.preprocessing, vision.weights_digest(outside)]
             self.collator.store = FeatureStore(folder / digest_of(makers), max_bytes, writers)
 
     def check_generates(self) -> None:

@@ -15,7 +15,7 @@ from project.data.collate.collator import Prepared
 from project.data.rows import Item
 from project.models.backbone import Backbone
 from project.models.hardware import on_device
-from project.models.shards import shard_of
+from project.models.shards import is_sharded, shard_of
 from project.models.speedups import fused_lora
 
 _BLOCK = 256
@@ -165,6 +165,11 @@ def check_head(backbone: Backbone) -> None:
     with backbone.evaluating(), backbone.autocast():
         own = backbone.model(**backbone.inputs([probe]), use_cache=False).logits[0].float()
         ours = head_of(backbone, own.shape[1])(backbone([probe])[0][0]).float()
+    if is_sharded(backbone) and own.isnan().any():
+        raise UserError(
+            f"{backbone.source.path} gives NaN logits when it is sharded, so it may read a weight outside the weight's "
+            "module. Set trainer.strategy=ddp."
+        )
     if (ours - own).norm() > 0.01 * own.norm():
         raise UserError(
             f"{backbone.source.path} does more to its logits than its output layer does, in a way that the loss "

@@ -19,6 +19,7 @@ from project.models.targets import lora_targets
 from project.tasks import parallel
 from project.tasks.base import TRAINED
 from project.tasks.module import TaskModule, TrainingArgs
+from project.tasks.registry import BUILT_IN
 from project.training.inputs import Inputs
 from project.training.launch.placement import ranks_per_node
 from project.training.sharding.exchange import Exchange
@@ -81,12 +82,16 @@ def _load_backbones(
     config: RunConfig, inputs: Inputs, device: torch.device, dtype: torch.dtype, ranks: int
 ) -> dict[str, Backbone]:
     exchange = Exchange(device) if ranks > 1 and device.type != "meta" else None
+    # A user's task or callback gets the model, and may read the weights of its embeddings or its output layer.
+    is_all_ours = config.task.name in BUILT_IN and not config.callbacks
 
     def load(source: Source, lora: LoraSettings | None) -> Backbone:
         build = partial(build_backbone, source, config.model_profile, config.collator, config.backbone, dtype)
         if ranks == 1:
             return build(device)
-        return load_sharded(build, lora, exchange) if exchange else lay_out(build, lora, ranks)
+        if exchange:
+            return load_sharded(build, lora, exchange, vocabulary=is_all_ours)
+        return lay_out(build, lora, ranks, vocabulary=is_all_ours)
 
     return {key: load(source, config.lora if key == TRAINED else None) for key, source in inputs.sources.items()}
 
@@ -101,7 +106,7 @@ def training_args(config: RunConfig, rows: int, device: torch.device) -> Trainin
         seed=config.seed,
         optimizer=config.optimizer,
         scheduler=config.scheduler,
-        warmup_steps=schedule.warmup_steps(config, rows),
+        warmup_steps=schedule.warmup_steps(config, rows) if config.extended_from else None,
     )
 
 

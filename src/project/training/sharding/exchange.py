@@ -136,8 +136,8 @@ class Exchange:
         """Each rank's request is answered by itself, so that its bits don't depend on the others'."""
         dist.all_to_all_single(coming := torch.tensor(counts), torch.tensor(counts), group=self._voters)
         self._hold(None, None)
-        with self._using_room():
-            asked = _all_to_all(request, counts, sizes := coming.tolist()).split(sizes)
+        with self._using_room(), torch.autocast(self.device.type, enabled=False):  # or the ranks' dtypes might differ
+            asked = _all_to_all(request.to(service.nothing.dtype), counts, sizes := coming.tolist()).split(sizes)
             return _all_to_all(torch.cat(list(map(service.answer, asked))), sizes, counts)
 
     @contextmanager

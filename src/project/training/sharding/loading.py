@@ -20,18 +20,21 @@ Build = Callable[[torch.device], Backbone]
 _OR_DDP = "or set trainer.strategy=ddp"
 
 
-def lay_out(build: Build, lora: LoraSettings | None, ranks: int) -> Backbone:
-    """On the meta device, with the weights to shard marked. `lora` is None for a model that stays frozen."""
+def lay_out(build: Build, lora: LoraSettings | None, ranks: int, *, vocabulary: bool = True) -> Backbone:
+    """On the meta device, with the weights to shard marked. `lora` is None for a model that stays frozen.
+
+    Without `vocabulary`, the embeddings and the output layer stay whole.
+    """
     backbone = build(torch.device("meta"))
     for path, sizes in _plan(backbone, lora).items():
         for name in sizes:
             Shard(path, ranks).mark(backbone.model.get_parameter(name))
-    for weight in _vocabularies(backbone, lora):
+    for weight in _vocabularies(backbone, lora) if vocabulary else ():
         Shard(None, ranks).mark(weight)
     return backbone
 
 
-def load_sharded(build: Build, lora: LoraSettings | None, exchange: Exchange) -> Backbone:
+def load_sharded(build: Build, lora: LoraSettings | None, exchange: Exchange, *, vocabulary: bool = True) -> Backbone:
     """Every rank reads each weight itself, one at a time, and keeps its own part."""
     layout = build(torch.device("meta"))
     plan = _plan(layout, lora)
@@ -45,7 +48,8 @@ def load_sharded(build: Build, lora: LoraSettings | None, exchange: Exchange) ->
             Shard(paths[name], exchange.mesh.size(), start_of(weight).clone()).mark(weight)
             layers[paths[name]].take(name, weight)
 
-    with each_loaded_weight(split, {weight.shape for weight in _vocabularies(layout, lora)}) as mapped:
+    shapes = {weight.shape for weight in _vocabularies(layout, lora) if vocabulary}
+    with each_loaded_weight(split, shapes) as mapped:
         backbone = build(exchange.device)
     loaded = dict(backbone.model.named_parameters())
     for name in (name for name, path in paths.items() if not layers[path].holds(name, loaded.get(name))):
@@ -55,13 +59,18 @@ def load_sharded(build: Build, lora: LoraSettings | None, exchange: Exchange) ->
         )
     for path, layer in layers.items():
         exchange.add(backbone.model.get_submodule(path), layer)
-    for weight, users in _vocabularies(backbone, lora).items():  # only now is it known which are tied
-        start = start_of(weight).clone()
-        vocabulary = ShardedVocabulary(weight, exchange, is_mapped=weight.data_ptr() in mapped)
-        Shard(None, exchange.mesh.size(), start, vocabulary.look_up).mark(weight)
-        for user in users:
-            vocabulary.take_over(user)
+    if vocabulary:  # only now is it known which are tied
+        for weight, users in _vocabularies(backbone, lora).items():
+            _split_by_token(weight, users, exchange, is_mapped=weight.data_ptr() in mapped)
     return backbone
+
+
+def _split_by_token(weight: nn.Parameter, users: list[nn.Module], exchange: Exchange, *, is_mapped: bool) -> None:
+    start = start_of(weight).clone()
+    vocabulary = ShardedVocabulary(weight, exchange, is_mapped=is_mapped)
+    Shard(None, exchange.mesh.size(), start, vocabulary.look_up).mark(weight)
+    for user in users:
+        vocabulary.take_over(user)
 
 
 def _plan(layout: Backbone, lora: LoraSettings | None) -> dict[str, dict[str, int]]:

@@ -39,8 +39,10 @@ def collection(tmp_path):
 
 
 def scores_of(model, documents):
-    model = project.load(model)
-    scores = model.encode_query(list(QUERIES.values())) @ model.encode_document(list(documents.values())).T
+    """Each text is scored once, since rounding would break the tie between equal documents on some processors."""
+    model, distinct = project.load(model), list(dict.fromkeys(documents.values()))
+    scores = model.encode_query(list(QUERIES.values())) @ model.encode_document(distinct).T
+    scores = scores[:, [distinct.index(text) for text in documents.values()]]
     return {query: dict(zip(documents, row, strict=True)) for query, row in zip(QUERIES, scores.tolist(), strict=True)}
 
 

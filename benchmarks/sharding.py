@@ -86,6 +86,4 @@ if __name__ == "__main__":
         listed = " and ".join(f"{each:.3f}" for each in ranks)
         print(f"{strategy:5}{listed} GiB (estimated: {estimate}); merged test loss {losses[strategy]['loss']:.6f}")
     sharded, replicated = measured["fsdp"][0], measured["ddp"][0]
-    each = " and ".join(f"{ours / whole:.1%}" for ours, whole in zip(sharded, replicated, strict=True))
-    print(f"Rank for rank, the sharded peaks are {each} of the replicated.")
     print(f"The largest sharded peak is {max(sharded) / min(replicated):.1%} of the least replicated.")

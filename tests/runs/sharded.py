@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import torch
 
 from project.config.schema import TrainerSettings
-from project.core import terminal
+from project.core import heap, terminal
 from project.core.errors import UserError
 from project.data.rows import Item, Pair
 from project.data.splits import Splits
@@ -33,7 +34,9 @@ from tests.runs import parity
 TEXTS = [Pair(Item.of("What is " * (i + 1), "it?"), Item.of(f"right {i}"), ()) for i in range(7)]
 MODELS = {
     # The family, and what differs from the usual: how it is tuned, its dtype, and where one rank runs out of memory.
-    "recomputed layers": ("qwen2_vl", {"gradient_checkpointing": True}),
+    "whole layers, recomputed": ("qwen2_vl", {"gradient_checkpointing": True, "whole_layers": True}),
+    "layers in parts, recomputed": ("qwen2_vl", {"gradient_checkpointing": True}),
+    "layers in parts, with peft's own forward pass": ("qwen2_vl", {"dropout": 1e-12}),
     "bfloat16": ("qwen2_vl", {"dtype": torch.bfloat16}),
     "the last layer tuned in full": ("qwen2_vl", {"r": None, "alpha": None, "last_layers": 1}),
     "the projector alone tuned": ("qwen2_vl", {"r": None, "alpha": None, "parts": ["projector"]}),
@@ -56,7 +59,8 @@ def on_model(case, checkpoints, device, load):
     family, options = MODELS[case][0], dict(MODELS[case][1])
     dtype, fails = options.pop("dtype", torch.float32), options.pop("fails", None)
     lora = LoraSettings(**{"r": 4, "alpha": 8} | {k: v for k, v in options.items() if k in LoraSettings.model_fields})
-    backbone = add_lora(load(family, checkpoints[family], dtype, device=device, lora=lora), **options).to(device)
+    load = partial(load, lora=lora, whole_layers=options.pop("whole_layers", False))
+    backbone = add_lora(load(family, checkpoints[family], dtype, device=device), **options).to(device)
     backbone.stop_own_dropout()
     rows = parity.PAIRS[:7] if backbone.profile.vision_tower else TEXTS
     args = TrainingArgs(steps=1, batch_size=7, chunk_size=None if fails else 1)
@@ -96,28 +100,48 @@ def _run_out_of_memory_once(module, where):
     hook = module.register_forward_hook(watch)
 
 
-def whole(*arguments, lora=None, **options):
+def whole(*arguments, lora=None, whole_layers=False, **options):
     return load_backbone(*arguments, **options)
 
 
-def sharded(exchange, *arguments, device, lora=None, **options):
-    return load_sharded(lambda where: load_backbone(*arguments, device=where, **options), lora, exchange)
+def sharded(exchange, *arguments, device, lora=None, whole_layers=False, **options):
+    def build(where):
+        return load_backbone(*arguments, device=where, **options)
+
+    return load_sharded(build, lora, exchange, whole_layers=whole_layers)
 
 
-def _whole_layers_at_once(checkpoint, device, load):
-    """The most layers that have real weights at one time in a forward and backward pass, and how many do afterwards."""
-    backbone, counts = add_lora(load("qwen2_vl", checkpoint, device=device)).to(device), []
+def _whole_matrices(checkpoint, device, load):
+    """Those that are real at each up_proj of a forward and backward pass, and afterwards."""
+    backbone, seen = add_lora(load("qwen2_vl", checkpoint, device=device)).to(device), []
+    layers = backbone.model.get_submodule(backbone.profile.language_layers)
 
-    def count(*_):
-        real = [weight for weight in backbone.parameters() if shard_of(weight) and not weight.isnan().any()]
-        counts.append(len({shard_of(weight).layer for weight in real}))
+    def look(*_):
+        real = [name for name, weight in layers.named_parameters() if shard_of(weight) and not weight.isnan().any()]
+        seen.append([name.removesuffix(".base_layer.weight") for name in real])
 
-    for layer in backbone.model.get_submodule(backbone.profile.language_layers):
-        layer.mlp.register_forward_hook(lambda _, __, output: (count(), output.register_hook(count), None)[-1])
+    def watch(_, __, output):
+        look(), output.register_hook(look)
+
+    for layer in layers:
+        layer.mlp.up_proj.register_forward_hook(watch)
     backbone([backbone.collator.prepare(Item.of("red"))])[0].sum().backward()
     parallel.barrier()
-    count()
-    return counts
+    look()
+    return seen
+
+
+def _growth_by_gathers(exchange):
+    """Of the resident set, in layers of 4 MiB, over 60 gathers between which small tensors are kept."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(60))).requires_grad_(False)
+    for name, linear in model.named_children():
+        (layer := exchange.new_layer({name: 2**20}, torch.float32)).take(name, linear.weight)
+        exchange.add(model, name, layer)
+    heap.trim()
+    before = psutil.Process().memory_info().rss
+    kept = model(torch.ones(8, 1024, device=exchange.device, requires_grad=True))
+    parallel.barrier()
+    return (psutil.Process().memory_info().rss - before) / 2**22, bool(kept.isfinite().all())
 
 
 def _vocabulary_beside_whole(exchange, tokens):
@@ -177,7 +201,8 @@ if __name__ == "__main__":
     distributed.join(trainer, place)
     device, qwen = device_of(trainer, place), checkpoints["qwen2_vl"]
     load = partial(sharded, exchange := Exchange(device, prefetch=False))
-    outcomes = {case: parity.outcome(case, qwen, device, load) for case in parity.CASES}
+    outcomes = {"growth": _growth_by_gathers(exchange)} if device.type == "cpu" else {}
+    outcomes |= {case: parity.outcome(case, qwen, device, load) for case in parity.CASES}
     outcomes["failure"] = parity.failure(qwen, device, load)
     outcomes["hook"] = _refusal_of_a_hook(qwen, device, load)
     parallel.barrier()
@@ -187,6 +212,7 @@ if __name__ == "__main__":
     outcomes["teacher gap"] = _teacher_gap(checkpoints["smollm2"], device, load)
     load = partial(sharded, Exchange(device, prefetch=True))  # as on a GPU
     outcomes |= {case: on_model(case, checkpoints, device, load) for case in MODELS}
-    outcomes["whole layers"] = _whole_layers_at_once(qwen, device, load)
+    outcomes["in parts"] = _whole_matrices(qwen, device, load)
+    outcomes["whole layers"] = _whole_matrices(qwen, device, partial(load, whole_layers=True))
     torch.save(outcomes, Path(folder, f"{rank}.pt"))
     distributed.leave()

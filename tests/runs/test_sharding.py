@@ -1,6 +1,7 @@
 """`trainer.strategy=fsdp` changes what a rank holds, and no result. The ranks are real processes, on gloo."""
 
 import json
+import platform
 import re
 import shutil
 import sys
@@ -86,7 +87,18 @@ def test_two_sharded_ranks_give_the_gradient_of_one_however_the_model_is_built_a
 
 
 def test_one_layer_is_whole_at_a_time_and_none_between_passes(ranks):
-    assert [rank["whole layers"] for rank in ranks] == [[1, 1, 1, 1, 0]] * 2
+    matrices = [*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down"))]
+    expected = [[f"{layer}.{matrix}" for matrix in matrices] for layer in (0, 1, 1, 0)]
+    assert [rank["whole layers"] for rank in ranks] == [[*expected, []]] * 2
+
+
+def test_a_layer_of_a_known_shape_has_one_matrix_of_its_mlp_whole_at_a_time(ranks):
+    assert [rank["in parts"] for rank in ranks] == [[*([f"{layer}.mlp.up_proj"] for layer in (0, 1, 1, 0)), []]] * 2
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the leak is in glibc's heap")
+def test_gathering_small_layers_does_not_leak_them(ranks):
+    assert all(layers < 10 and is_finite for layers, is_finite in (rank["growth"] for rank in ranks))
 
 
 @pytest.mark.parametrize("tokens", sharded.VOCABULARIES)
@@ -148,11 +160,13 @@ def test_a_users_callback_reads_the_whole_embeddings_and_output_layer(train, che
         assert embeddings.equal(model.get_input_embeddings().weight) and output.equal(model.lm_head.weight)
 
 
-def test_a_users_task_keeps_the_embeddings_and_output_layer_whole(ok, tiny_run, monkeypatch):
+def test_a_users_task_gets_the_vocabulary_and_layers_whole_and_recomputing_the_layers(ok, tiny_run, monkeypatch):
     monkeypatch.setattr(tasks, "_registered", {"mine": type("Mine", (EmbeddingTask,), {})})
     with mock.patch("project.training.build.lay_out", wraps=lay_out) as spy:
         ok("preview", *tiny_run(*FSDP)), ok("preview", *tiny_run(*FSDP, "task=mine"))
-    assert [call.kwargs["vocabulary"] for call in spy.call_args_list] == [True, False]
+        ok("preview", *tiny_run(*FSDP, "backbone.gradient_checkpointing=true"))
+    assert [call.kwargs["vocabulary"] for call in spy.call_args_list] == [True, False, True]
+    assert [call.kwargs["whole_layers"] for call in spy.call_args_list] == [False, True, True]
 
 
 def test_a_step_that_fails_on_one_rank_fails_on_both(ranks):
@@ -203,7 +217,7 @@ def test_preview_counts_a_ranks_shards_and_the_layers_that_it_gathers(ok, tiny_r
         return float(re.search(r"peak memory: (\S+)", shown)[1]), " ".join(shown.split())
 
     (replicated, hint), (split, _) = preview("trainer.devices=4"), preview("trainer.devices=4", FSDP[0])
-    assert replicated - split == pytest.approx(8 * 3 / 4 - 2 * 8 / 16, abs=0.15)
+    assert replicated - split == pytest.approx(8 * 3 / 4 - 2 * 8 / 16 / 3, abs=0.15)
     assert "trainer.strategy=fsdp splits" in hint and "has only one rank" in preview(FSDP[0])[1]
 
 

@@ -82,16 +82,18 @@ def _load_backbones(
     config: RunConfig, inputs: Inputs, device: torch.device, dtype: torch.dtype, ranks: int
 ) -> dict[str, Backbone]:
     exchange = Exchange(device) if ranks > 1 and device.type != "meta" else None
-    # A user's task or callback gets the model, and may read the weights of its embeddings or its output layer.
+    # A user's task or callback gets the model, and may read its vocabulary's weights, or any of the layer at work.
     is_all_ours = config.task.name in BUILT_IN and not config.callbacks
+    # A layer that is recomputed in parts would be gathered twice in the backward pass.
+    options = {"vocabulary": is_all_ours, "whole_layers": not is_all_ours or config.backbone.gradient_checkpointing}
 
     def load(source: Source, lora: LoraSettings | None) -> Backbone:
         build = partial(build_backbone, source, config.model_profile, config.collator, config.backbone, dtype)
         if ranks == 1:
             return build(device)
         if exchange:
-            return load_sharded(build, lora, exchange, vocabulary=is_all_ours)
-        return lay_out(build, lora, ranks, vocabulary=is_all_ours)
+            return load_sharded(build, lora, exchange, **options)
+        return lay_out(build, lora, ranks, **options)
 
     return {key: load(source, config.lora if key == TRAINED else None) for key, source in inputs.sources.items()}
 

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import Logger
 
 from project.config import resume, schedule
 from project.config.schema import PRECISIONS, RunConfig
-from project.core import folders, quiet, terminal
+from project.core import folders, heap, quiet, terminal
 from project.core.errors import UserError, if_out_of_memory, is_out_of_memory
 from project.data.batches import Batches
 from project.data.store import fingerprint
@@ -66,6 +66,7 @@ def train(config: RunConfig, folder: Path, inputs: Inputs, place: Placement, ear
             _describe(run, loggers)
         _fit(run, place, components.build_callbacks(config, module), loggers)
         module.release()
+        heap.trim()
         result = finalize.finish(run)
     except BaseException as error:
         tracker.end(status_after(error))

@@ -25,6 +25,8 @@ MODELS = frozenset(
     }
 )
 """A test holds each of these against its own code. Any other model runs as transformers wrote it."""
+PARTS = ("self_attn", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+"""A layer calls these in turn, and uses its matrices nowhere else."""
 
 
 def layers_of(model: nn.Module, profile: Profile) -> list[Any]:

@@ -7,6 +7,8 @@ into step at the start of each pass, and every rank does the same gathers in the
 
 A rank may also ask for a service, such as the logits of the tokens that each rank holds. That wins any vote, so ranks
 with fewer chunks of logits wait for the others, and all begin the backward pass together.
+
+A layer here is any module that is gathered at once: a decoder layer, its attention, or one linear layer of its MLP.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +16,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from project.core import heap
 from project.core.errors import if_out_of_memory
 from project.models.shards import GATHERED
 from project.tasks import parallel
@@ -61,12 +65,24 @@ class Exchange:
         in_place = self.device.type == "cpu" and not self._prefetches
         return ShardedLayer(sizes, dtype, self.mesh, self.device, in_place=in_place)
 
-    def add(self, module: nn.Module, layer: ShardedLayer) -> None:
-        """`layer` has the module's frozen weights, which are whole during its forward and backward passes."""
-        index = len(self._layers)
+    def add(self, model: nn.Module, path: str, layer: ShardedLayer) -> None:
+        """`layer` has the frozen weights of the module at `path`, whole during its forward and backward passes."""
+        index, watched = len(self._layers), WeakSet[nn.Module]()
         self._layers.append(layer)
-        module.register_forward_pre_hook(lambda *_: self._need(index, backward=False), prepend=True)
-        module.register_forward_hook(partial(self._expect_backward, index), prepend=True)
+        if self.device.type == "cpu":  # or the holes that gathers leave would outgrow the whole model
+            heap.keep_off(min(each.bytes for each in self._layers))
+        above, _, name = path.rpartition(".")
+
+        def watch(parent: nn.Module, *_: Any) -> None:
+            if (module := parent.get_submodule(name)) not in watched:
+                watched.add(module)
+                module.register_forward_pre_hook(lambda *_: self._need(index, backward=False), prepend=True)
+                module.register_forward_hook(partial(self._expect_backward, index), prepend=True)
+
+        if isinstance(model.get_submodule(path), nn.Linear):  # each adapter puts a wrapper of its own in its place
+            model.get_submodule(above).register_forward_pre_hook(watch)
+        else:
+            watch(model.get_submodule(above))
 
     def offer(self, service: Service) -> int:
         """Returns its number, for `ask`."""

@@ -12,6 +12,7 @@ from project.models.backbone import Backbone
 from project.models.pretrained.spec import own_manifest
 from project.models.settings import LoraSettings
 from project.models.shards import Shard, start_of
+from project.models.speedups import llama_shaped
 from project.training.sharding.exchange import Exchange
 from project.training.sharding.reading import each_loaded_weight
 from project.training.sharding.vocabulary import ShardedVocabulary
@@ -20,13 +21,16 @@ Build = Callable[[torch.device], Backbone]
 _OR_DDP = "or set trainer.strategy=ddp"
 
 
-def lay_out(build: Build, lora: LoraSettings | None, ranks: int, *, vocabulary: bool = True) -> Backbone:
+def lay_out(
+    build: Build, lora: LoraSettings | None, ranks: int, *, vocabulary: bool = True, whole_layers: bool = False
+) -> Backbone:
     """On the meta device, with the weights to shard marked. `lora` is None for a model that stays frozen.
 
-    Without `vocabulary`, the embeddings and the output layer stay whole.
+    Without `vocabulary`, the embeddings and the output layer stay whole. Without `whole_layers`, a decoder layer of a
+    known shape is gathered in four parts.
     """
     backbone = build(torch.device("meta"))
-    for path, sizes in _plan(backbone, lora).items():
+    for path, sizes in _plan(backbone, lora, whole_layers=whole_layers).items():
         for name in sizes:
             Shard(path, ranks).mark(backbone.model.get_parameter(name))
     for weight in _vocabularies(backbone, lora) if vocabulary else ():
@@ -34,10 +38,12 @@ def lay_out(build: Build, lora: LoraSettings | None, ranks: int, *, vocabulary: 
     return backbone
 
 
-def load_sharded(build: Build, lora: LoraSettings | None, exchange: Exchange, *, vocabulary: bool = True) -> Backbone:
+def load_sharded(
+    build: Build, lora: LoraSettings | None, exchange: Exchange, *, vocabulary: bool = True, whole_layers: bool = False
+) -> Backbone:
     """Every rank reads each weight itself, one at a time, and keeps its own part."""
     layout = build(torch.device("meta"))
-    plan = _plan(layout, lora)
+    plan = _plan(layout, lora, whole_layers=whole_layers)
     layers = {path: exchange.new_layer(sizes, layout.dtype) for path, sizes in plan.items()}
     paths = {name: path for path, sizes in plan.items() for name in sizes}
 
@@ -58,7 +64,7 @@ def load_sharded(build: Build, lora: LoraSettings | None, exchange: Exchange, *,
             f"by the model's own code. Save the changed model and set backbone.path to it, {_OR_DDP}."
         )
     for path, layer in layers.items():
-        exchange.add(backbone.model.get_submodule(path), layer)
+        exchange.add(backbone.model, path, layer)
     if vocabulary:  # only now is it known which are tied
         for weight, users in _vocabularies(backbone, lora).items():
             _split_by_token(weight, users, exchange, is_mapped=weight.data_ptr() in mapped)
@@ -73,8 +79,8 @@ def _split_by_token(weight: nn.Parameter, users: list[nn.Module], exchange: Exch
         vocabulary.take_over(user)
 
 
-def _plan(layout: Backbone, lora: LoraSettings | None) -> dict[str, dict[str, int]]:
-    """By layer, the size of each weight to shard. Vectors, tied weights and those that will be trained stay whole."""
+def _plan(layout: Backbone, lora: LoraSettings | None, *, whole_layers: bool) -> dict[str, dict[str, int]]:
+    """By gathered module, the size of each weight to shard. Vectors, tied and trained weights stay whole."""
     path, stack = layout.source.path, layout.profile.language_layers
     if not stack:
         raise UserError(
@@ -93,10 +99,13 @@ def _plan(layout: Backbone, lora: LoraSettings | None) -> dict[str, dict[str, in
         )
     uses = Counter(id(weight) for _, weight in layout.model.named_parameters(remove_duplicate=False))
     plan = defaultdict[str, dict[str, int]](dict)
-    for number, layer in layout.model.get_submodule(stack).named_children():
-        for name, weight in layer.named_parameters(f"{stack}.{number}"):
+    modules = [f"{stack}.{number}" for number, _ in layout.model.get_submodule(stack).named_children()]
+    if not whole_layers and llama_shaped.layers_of(layout.model, layout.profile):
+        modules = [f"{layer}.{part}" for layer in modules for part in llama_shaped.PARTS]
+    for module in modules:
+        for name, weight in layout.model.get_submodule(module).named_parameters(module):
             if weight.ndim > 1 and uses[id(weight)] == 1 and not _is_trained(layout, name, lora):
-                plan[f"{stack}.{number}"][name] = weight.numel()
+                plan[module][name] = weight.numel()
     if not plan:
         raise UserError(
             f"trainer.strategy=fsdp shards the frozen matrices of the language layers, and this run leaves {path} "

@@ -106,6 +106,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=180, help="for each path")
     parser.add_argument("--only", nargs="+", choices=PATHS, default=PATHS)
     options = parser.parse_args()
+    quiet.configure_environment()
     quiet.silence_libraries()
     print("| Path | Gain | Interval | Rounds | Activations kept, of those without it |\n|---|---|---|---|---|")
     for name in options.only:

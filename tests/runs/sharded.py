@@ -50,6 +50,7 @@ MODELS = {
     "an encoder": ("minilm", {}),
     "a dual encoder": ("clip", {}),
 }
+HOOKS = ("steers by a matrix", "steers by a row", "keeps a term for the loss", "keeps an inner state as the whole loss")
 VOCABULARIES = (5, 128, 201)
 """The second rank has no token, has as many as the first, and has fewer."""
 
@@ -70,6 +71,30 @@ def on_model(case, checkpoints, device, load):
         _run_out_of_memory_once(backbone.model.get_submodule(backbone.profile.language_layers)[1].mlp, fails)
     module.gradient(module.collate_fn()(rows))
     return {"gradient": gradients(module).cpu(), "signature": backbone.signature, "said": terminal.warnings_so_far()}
+
+
+def with_hook(case, checkpoint, device, load, items):
+    """The gradient over some items, with a user's hook on the first layer."""
+    backbone, kept = add_lora(load("qwen2_vl", checkpoint, device=device, whole_layers=True)).to(device), []
+    layer = backbone.model.get_submodule(backbone.profile.language_layers)[0]
+    weight = layer.self_attn.o_proj.base_layer.weight
+    module, hook = {
+        "steers by a matrix": (layer, lambda _, __, output: output + output @ weight),
+        "steers by a row": (layer, lambda _, __, output: output + output * weight[0]),
+        "keeps a term for the loss": (layer, lambda _, __, output: kept.append(output @ weight.T)),
+        "keeps an inner state as the whole loss": (layer.mlp, lambda _, __, output: kept.append(output)),
+    }[case]
+    module.register_forward_hook(hook)
+    for item in items:
+        states = backbone([backbone.collator.prepare(item)])[0]
+        sum(each.sin().sum() for each in (kept if "whole" in case else [states, *kept])).backward()
+        kept.clear()
+    parallel.barrier()
+    return torch.cat([each.grad.flatten() for each in backbone.parameters() if each.grad is not None]).cpu()
+
+
+def items_of(rank):
+    return [pair.query for pair in TEXTS[:3][rank::2]]
 
 
 def feature_folder(checkpoint, device, load, cache):
@@ -207,6 +232,7 @@ if __name__ == "__main__":
     outcomes["hook"] = _refusal_of_a_hook(qwen, device, load)
     parallel.barrier()
     outcomes |= {tokens: _vocabulary_beside_whole(exchange, tokens) for tokens in VOCABULARIES}
+    outcomes |= {case: with_hook(case, qwen, device, load, items_of(int(rank))) for case in HOOKS}
     outcomes["features"] = feature_folder(qwen, device, load, Path(folder, "features"))
     outcomes["reads its weight"] = _refusal_of_a_direct_read(checkpoints["smollm2"], device, load)
     outcomes["teacher gap"] = _teacher_gap(checkpoints["smollm2"], device, load)

@@ -86,6 +86,13 @@ def test_two_sharded_ranks_give_the_gradient_of_one_however_the_model_is_built_a
     assert_model_agrees(ranks, case, checkpoint, "cpu")
 
 
+@pytest.mark.parametrize("case", sharded.HOOKS)
+def test_a_users_hook_on_a_sharded_layer_gets_the_gradient_of_a_whole_model(ranks, checkpoint, case):
+    for number, rank in enumerate(ranks):
+        alone = sharded.with_hook(case, checkpoint("qwen2_vl"), "cpu", sharded.whole, sharded.items_of(number))
+        assert relative_error(rank[case], alone) < 1e-5
+
+
 def test_one_layer_is_whole_at_a_time_and_none_between_passes(ranks):
     matrices = [*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down"))]
     expected = [[f"{layer}.{matrix}" for matrix in matrices] for layer in (0, 1, 1, 0)]
@@ -167,6 +174,12 @@ def test_a_users_task_gets_the_vocabulary_and_layers_whole_and_recomputing_the_l
         ok("preview", *tiny_run(*FSDP, "backbone.gradient_checkpointing=true"))
     assert [call.kwargs["vocabulary"] for call in spy.call_args_list] == [True, False, True]
     assert [call.kwargs["whole_layers"] for call in spy.call_args_list] == [False, True, True]
+
+
+def test_the_callbacks_that_we_offer_keep_nothing_whole(ok, tiny_run):
+    with mock.patch("project.training.build.lay_out", wraps=lay_out) as spy:
+        ok("preview", *tiny_run(*FSDP, "callbacks=[early_stopping,lr_monitor]"))
+    assert spy.call_args.kwargs == {"vocabulary": True, "whole_layers": False}
 
 
 def test_a_step_that_fails_on_one_rank_fails_on_both(ranks):

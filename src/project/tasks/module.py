@@ -17,6 +17,7 @@ from project.core import terminal
 from project.core.errors import NO_RESUME, UserError, is_out_of_memory
 from project.models.backbone import Backbone
 from project.models.memory import PassSize
+from project.models.shards import is_sharded
 from project.tasks import optim, parallel
 from project.tasks.base import TRAINED
 from project.tasks.losses import build_loss
@@ -319,11 +320,12 @@ class TaskModule(LightningModule, ABC):
     def _clip(self, loss: float) -> float:
         norm = optim.clip(list(self.weights.values()), self.args.optimizer.max_grad_norm)
         if not (math.isfinite(loss) and math.isfinite(norm)):
+            sharded = "A sharded weight is NaN if code of yours reads it while its layer is not computing. "
             raise NotFinite(
                 f"Step {self.step + 1} gave a loss of {loss:g} and a gradient norm of {norm:g}, so the run stopped "
                 f"before changing the weights. {NO_RESUME}, so start a new run, with model=RUN/checkpoints/last to "
-                "keep what it has saved. Lower optimizer.lr, or set trainer.precision=32-true, or check the step's "
-                "rows:"
+                f"keep what it has saved. {sharded if is_sharded(self.backbone) else ''}Lower optimizer.lr, or set "
+                "trainer.precision=32-true, or check the step's rows:"
             )
         return norm
 

@@ -20,6 +20,7 @@ from project.tasks import parallel
 from project.tasks.base import TRAINED
 from project.tasks.module import TaskModule, TrainingArgs
 from project.tasks.registry import BUILT_IN
+from project.training.components import callbacks_may_read_weights
 from project.training.inputs import Inputs
 from project.training.launch.placement import ranks_per_node
 from project.training.sharding.exchange import Exchange
@@ -83,7 +84,7 @@ def _load_backbones(
 ) -> dict[str, Backbone]:
     exchange = Exchange(device) if ranks > 1 and device.type != "meta" else None
     # A user's task or callback gets the model, and may read its vocabulary's weights, or any of the layer at work.
-    is_all_ours = config.task.name in BUILT_IN and not config.callbacks
+    is_all_ours = config.task.name in BUILT_IN and not (ranks > 1 and callbacks_may_read_weights(config))
     # A layer that is recomputed in parts would be gathered twice in the backward pass.
     options = {"vocabulary": is_all_ours, "whole_layers": not is_all_ours or config.backbone.gradient_checkpointing}
 

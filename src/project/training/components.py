@@ -50,6 +50,12 @@ def build_callbacks(config: RunConfig, module: TaskModule | None = None) -> dict
     return callbacks
 
 
+def callbacks_may_read_weights(config: RunConfig) -> bool:
+    """Any may, but the two that conf/callbacks offers."""
+    targets = (user_code.load(component[user_code.TARGET]) for component in config.callbacks.values())
+    return any(target not in (stock.EarlyStopping, stock.LearningRateMonitor) for target in targets)
+
+
 def build_loggers(config: RunConfig, folder: Path) -> list[Logger]:
     return [_built(each, f"logger.{name}", Logger, save_dir=str(folder)) for name, each in config.logger.items()]
 

@@ -7,6 +7,7 @@ from project.core.errors import UserError
 from project.data.rows import Item, Pair
 from project.data.splits import Splits
 from project.models.embedder import embed
+from project.models.shards import Shard
 from project.tasks.embedding.module import EmbeddingModule
 from project.tasks.embedding.settings import EmbeddingSettings
 from project.tasks.module import TrainingArgs
@@ -173,11 +174,15 @@ def test_steps_equal_a_plain_adamw_loop_with_clipping_and_warm_up(backbone_of):
     assert all(torch.allclose(ours.weights[name], weight) for name, weight in plain.weights.items())
 
 
-def test_a_loss_that_is_not_finite_stops_before_the_weights_change(backbone_of):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_loss_that_is_not_finite_stops_before_the_weights_change(backbone_of, sharded):
     module = module_of(add_lora(backbone_of()))
-    module.backbone.model.get_input_embeddings().weight.fill_(torch.nan)
-    with pytest.raises(UserError, match="Step 1 gave a loss of nan"):
+    weight = module.backbone.model.get_input_embeddings().weight.fill_(torch.nan)
+    if sharded:
+        Shard(None, 2).mark(weight)
+    with pytest.raises(UserError, match="Step 1 gave a loss of nan") as raised:
         train_step(module, module.collate_fn()([Pair(Q, A, (B,), "pairs.jsonl, row 7")]))
+    assert ("A sharded weight is NaN" in str(raised.value)) == sharded
     assert all(weight.isfinite().all() for weight in module.weights.values())
 
 

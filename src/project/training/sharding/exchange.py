@@ -16,7 +16,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -29,6 +28,7 @@ from project.models.shards import GATHERED
 from project.tasks import parallel
 from project.training.launch.distributed import PATIENCE
 from project.training.sharding.layer import ShardedLayer
+from project.training.sharding.watching import Watch
 
 _NONE = -1
 _OUT_OF_MEMORY = "Out of memory while the ranks exchanged shards. Lower data.chunk_tokens, or use more ranks."
@@ -65,24 +65,13 @@ class Exchange:
         in_place = self.device.type == "cpu" and not self._prefetches
         return ShardedLayer(sizes, dtype, self.mesh, self.device, in_place=in_place)
 
-    def add(self, model: nn.Module, path: str, layer: ShardedLayer) -> None:
+    def add(self, model: nn.Module, path: str, layer: ShardedLayer, *, hooked: bool = False) -> None:
         """`layer` has the frozen weights of the module at `path`, whole during its forward and backward passes."""
-        index, watched = len(self._layers), WeakSet[nn.Module]()
+        index = len(self._layers)
         self._layers.append(layer)
         if self.device.type == "cpu":  # or the holes that gathers leave would outgrow the whole model
             heap.keep_off(min(each.bytes for each in self._layers))
-        above, _, name = path.rpartition(".")
-
-        def watch(parent: nn.Module, *_: Any) -> None:
-            if (module := parent.get_submodule(name)) not in watched:
-                watched.add(module)
-                module.register_forward_pre_hook(lambda *_: self._need(index, backward=False), prepend=True)
-                module.register_forward_hook(partial(self._expect_backward, index), prepend=True)
-
-        if isinstance(model.get_submodule(path), nn.Linear):  # each adapter puts a wrapper of its own in its place
-            model.get_submodule(above).register_forward_pre_hook(watch)
-        else:
-            watch(model.get_submodule(above))
+        Watch(partial(self._need, index, index), partial(self._need_again, index)).over(model, path, hooked=hooked)
 
     def offer(self, service: Service) -> int:
         """Returns its number, for `ask`."""
@@ -102,15 +91,14 @@ class Exchange:
             self._follow(furthest)
         self._hold(None, None)
 
-    def _expect_backward(self, index: int, _: nn.Module, __: Any, output: Any) -> None:
-        """Autograd goes from the newest node to the oldest, so it is done with a layer before it starts another."""
-        for each in output if isinstance(output, tuple | list) else [output]:
-            if isinstance(each, Tensor) and each.grad_fn:
-                each.register_hook(lambda _: self._need(index, backward=True))
-
-    def _need(self, index: int, *, backward: bool) -> None:
-        while self._follow(self._vote(2 * len(self._layers) - 1 - index if backward else index)) != index:
+    def _need(self, index: int, position: int) -> None:
+        while self._follow(self._vote(position)) != index:
             pass
+
+    def _need_again(self, index: int) -> None:
+        """For the backward pass."""
+        if self._present is not self._layers[index]:
+            self._need(index, 2 * len(self._layers) - 1 - index)
 
     def _vote(self, position: int) -> int:
         """Returns the furthest. Positions count up through the forward pass, the backward pass and the services."""

@@ -63,8 +63,8 @@ def load_sharded(
             f"trainer.strategy=fsdp splits each weight as it is read, and {name} is changed after that, by a hook or "
             f"by the model's own code. Save the changed model and set backbone.path to it, {_OR_DDP}."
         )
-    for path, layer in layers.items():
-        exchange.add(backbone.model, path, layer)
+    for path, layer in layers.items():  # a run with a user's hooks has whole layers
+        exchange.add(backbone.model, path, layer, hooked=path.rpartition(".")[0] == layout.profile.language_layers)
     if vocabulary:  # only now is it known which are tied
         for weight, users in _vocabularies(backbone, lora).items():
             _split_by_token(weight, users, exchange, is_mapped=weight.data_ptr() in mapped)
